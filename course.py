@@ -1,0 +1,75 @@
+"""Install the course into .venv if need be, then run `tps` there: `python course.py [ARGUMENTS]`.
+
+Standard library only, and old syntax, so that any Python 3 gets as far as the message about versions.
+"""
+
+import hashlib
+import os
+import platform
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+PINS = ROOT / "pins.txt"
+INSTALLED = VENV / "installed"  # written last, so an interrupted install is taken up again
+VERSIONS = ((3, 11), (3, 12), (3, 13))
+TORCH_BUILDS = "https://download.pytorch.org/whl/"
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)  # standard output may be promised to --json
+
+
+def pip(*arguments: str, quiet: bool = False) -> bool:
+    command = [str(PYTHON), "-m", "pip", "install", "--disable-pip-version-check", *arguments]
+    output = subprocess.DEVNULL if quiet else sys.stderr
+    return subprocess.run(command, cwd=ROOT, stdout=output, stderr=output, check=False).returncode == 0
+
+
+def install_torch(gpu: bool) -> None:
+    """The default build suits a Mac, Linux with a GPU and Windows without. Otherwise look for the one that does."""
+    build = {("Linux", False): "cpu", ("Windows", True): "cu130"}.get((platform.system(), gpu))
+    if build is None:
+        return
+    pin = next(line for line in PINS.read_text().splitlines() if line.startswith("torch==")).split()[0]
+    wanted = ["--no-deps", "--retries=1", f"{pin}+{build}"]
+    say(f"Fetching the {build} build of PyTorch.")
+    if not (pip(*wanted, quiet=True) or pip(*wanted, "--index-url", TORCH_BUILDS + build, quiet=True)):
+        say("That build is out of reach, so the default one is used, which on Linux is 3 GB more.")
+
+
+def install() -> None:
+    wanted = hashlib.sha256(PINS.read_bytes() + (ROOT / "pyproject.toml").read_bytes() + bytes(ROOT)).hexdigest()
+    if INSTALLED.exists() and INSTALLED.read_text() == wanted and PYTHON.exists():
+        return
+    gpu = shutil.which("nvidia-smi") is not None
+    say(f"Installing the course into {VENV}: about {'3.5' if gpu else '0.5'} GB to download, once.")
+    if subprocess.run([sys.executable, "-m", "venv", str(VENV)], stdout=sys.stderr, check=False).returncode:
+        sys.exit("Python could not make a virtual environment: on Debian or Ubuntu, install python3-venv.")
+    install_torch(gpu)
+    if not pip("--constraint", PINS.name, "--editable", ".[dev]"):
+        sys.exit("The install failed for the reason above: check the network and disk space, then run this again.")
+    INSTALLED.write_text(wanted)
+
+
+def main() -> int:
+    if sys.version_info[:2] not in VERSIONS:
+        sys.exit(f"This is Python {platform.python_version()}, and the course needs 3.11, 3.12 or 3.13.")
+    try:
+        install()
+    except KeyboardInterrupt:
+        sys.exit("Interrupted: run this again to finish the install.")
+    command = [str(PYTHON), "-P", "-m", "helpers", *sys.argv[1:]]
+    if os.name != "nt":
+        os.execv(command[0], command)
+    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the child to handle
+    return subprocess.run(command, check=False).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())

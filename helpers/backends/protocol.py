@@ -1,0 +1,83 @@
+"""What every engine offers. Engines deal in token ids; text is the caller's business."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+MAX_BATCH = 32
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    max_new_tokens: int
+    end_tokens: tuple[int, ...] = ()  # with none, the reply has exactly max_new_tokens, as a fair race needs
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 1.0
+    seed: int = 0
+
+
+@dataclass(eq=False)
+class Job:
+    """A request in flight. The engine adds tokens; anyone may set `done` to cancel it."""
+
+    request: Request
+    listener: Callable[[list[int]], object] | None = None
+    tokens: list[int] = field(default_factory=list)
+    times: list[float] = field(default_factory=list)  # when each token reached the host, so the device had finished it
+    done: bool = False
+
+    def add(self, tokens: list[int]) -> None:
+        now, before = time.perf_counter(), len(self.tokens)
+        for token in tokens:
+            if self.done:
+                break
+            self.tokens.append(token)
+            self.times.append(now)
+            if token in self.request.end_tokens or len(self.tokens) == self.request.max_new_tokens:
+                self.done = True
+        if self.listener and len(self.tokens) > before:
+            self.listener(self.tokens[before:])
+
+
+Take = Callable[[int], list[Job]]  # hands over at most that many waiting jobs, and never blocks
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The load to prepare for, for engines that reserve their cache up front."""
+
+    requests: int = 1
+    length: int = 2048  # prompt plus reply
+
+
+@dataclass(frozen=True)
+class Details:
+    """What an engine reports of itself once loaded."""
+
+    dtype: str
+    versions: dict[str, str] = field(default_factory=dict)
+    convert_s: float = 0.0
+    note: str = ""
+
+
+class Engine(Protocol):
+    details: Details
+
+    def run(self, take: Take) -> None:
+        """Serve jobs until none is running and `take` has none. An engine calls `take` whenever it has room."""
+
+    def loss(self, tokens: list[int]) -> float:
+        """The mean negative log-likelihood of a text."""
+
+    def close(self) -> None:
+        """Give back all memory and processes."""
+
+
+def take_from(waiting: list[Job]) -> Take:
+    def take(room: int) -> list[Job]:
+        taken, waiting[:room] = waiting[:room], []
+        return taken
+
+    return take

@@ -1,0 +1,61 @@
+"""How many bytes an engine holds and reads, worked out from the checkpoint before anything is loaded."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from helpers.backends.protocol import Capacity
+from helpers.backends.spec import QUANTIZED_BITS, Spec
+from helpers.errors import CourseError
+from helpers.machine import DTYPES, default_dtype
+from helpers.mini.weights import shard_files
+from helpers.models import load_config
+
+
+def kv_bytes_per_token(config: Any, bytes_per_value: float) -> float:
+    """One key and one value for every KV head of every layer."""
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    return 2 * config.num_hidden_layers * kv_heads * head_dim * bytes_per_value
+
+
+def dtype_of(spec: Spec, device: str) -> torch.dtype:
+    return DTYPES[spec.float_type] if spec.float_type else default_dtype(device)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    weights: int
+    read_per_step: int  # less than `weights`: a step reads one row of an untied embedding table
+    kv_per_token: int
+
+    @classmethod
+    def of(cls, spec: Spec, folder: Path, device: str) -> "Sizes":
+        config, float_bytes = load_config(folder), dtype_of(spec, device).itemsize
+        table = config.vocab_size * config.hidden_size
+        counts = _parameter_counts(folder)
+        matrices = sum(count for name, count in counts.items() if name.endswith("_proj.weight"))
+        tables = ("embed_tokens.weight", "tok_embeddings.weight", "wte.weight", "lm_head.weight", "output.weight")
+        others = sum(count for name, count in counts.items() if not name.endswith(tables)) - matrices
+        matrix_bytes = QUANTIZED_BITS[spec.quantization] / 8 if spec.quantization else float_bytes
+        read = round(matrices * matrix_bytes + (others + table) * float_bytes)
+        unread = 0 if config.tie_word_embeddings else table * float_bytes
+        return cls(read + unread, read, round(kv_bytes_per_token(config, float_bytes)))
+
+    def memory(self, capacity: Capacity) -> int:
+        return self.weights + capacity.requests * capacity.length * self.kv_per_token
+
+
+def _parameter_counts(folder: Path) -> dict[str, int]:
+    counts = {}
+    for path in shard_files(folder):
+        try:
+            with safe_open(path, "pt") as shard:
+                counts.update({name: math.prod(shard.get_slice(name).get_shape()) for name in shard.keys()})  # noqa: SIM118
+        except (OSError, SafetensorError) as error:
+            raise CourseError(f"The weights file {path} is missing or damaged: download the model again.") from error
+    return counts

@@ -1,0 +1,57 @@
+"""An engine's name and options, such as `mini+bf16`."""
+
+from dataclasses import dataclass, field
+
+from helpers.errors import CourseError
+
+FLOATS = ("fp32", "bf16", "fp16")
+# Bits per weight in a layer's matrices, scales and zeros included.
+QUANTIZED_BITS = {"fp8": 8.0, "awq": 4 + 20 / 128}
+
+
+@dataclass(frozen=True)
+class Kind:
+    adapter: str  # module:class
+    choices: tuple[tuple[str, ...], ...]  # at most one option from each group
+    packages: tuple[str, ...] = field(default=())  # beyond the course's own
+    vendor: bool = False  # runs in its own process, and needs an NVIDIA GPU
+
+
+KINDS = {
+    "hf": Kind("hf:HuggingFace", (FLOATS, ("compile",))),
+    "mini": Kind("mini:Mini", (FLOATS,)),
+    "turbomind": Kind("turbomind:TurboMind", (("bf16", "fp16"), ("fp8", "awq")), ("lmdeploy",), vendor=True),
+}
+
+
+@dataclass(frozen=True)
+class Spec:
+    text: str  # as typed
+    name: str
+    options: frozenset[str]
+
+    @classmethod
+    def parse(cls, text: str) -> "Spec":
+        name, *options = (part.strip() for part in text.lower().split("+"))
+        if name not in KINDS:
+            raise CourseError(f"There is no engine '{name}': choose from {', '.join(KINDS)}.")
+        known = [option for group in KINDS[name].choices for option in group]
+        for option in options:
+            if option not in known:
+                raise CourseError(f"{name} has no option '+{option}': choose from +{', +'.join(known)}.")
+        for group in KINDS[name].choices:
+            if len(clash := [option for option in group if option in options]) > 1:
+                raise CourseError(f"+{clash[0]} and +{clash[1]} exclude each other: keep one in '{text}'.")
+        return cls(text.strip(), name, frozenset(options))
+
+    @property
+    def kind(self) -> Kind:
+        return KINDS[self.name]
+
+    @property
+    def float_type(self) -> str | None:
+        return next((option for option in FLOATS if option in self.options), None)
+
+    @property
+    def quantization(self) -> str | None:
+        return next((option for option in QUANTIZED_BITS if option in self.options), None)

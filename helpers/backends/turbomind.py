@@ -1,0 +1,122 @@
+"""LMDeploy's TurboMind engine. It is built directly, because `pipeline` may fall back to another engine."""
+
+import asyncio
+import itertools
+import time
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any
+
+import lmdeploy
+from lmdeploy import GenerationConfig, TurbomindEngineConfig, turbomind
+
+from helpers.backends.checkpoints import rounded_checkpoint
+from helpers.backends.protocol import MAX_BATCH, Capacity, Details, Job, Take
+from helpers.backends.sizes import Sizes
+from helpers.backends.spec import Spec
+from helpers.errors import CourseError, first_line
+from helpers.machine import free_memory
+from helpers.models import load_config, trust_remote_code
+
+DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16"}
+SPARE_CACHE_BYTES = 1.5e9  # the engine warms up on a long prompt of its own
+
+
+class TurboMind:
+    def __init__(self, spec: Spec, folder: Path, capacity: Capacity) -> None:
+        config = load_config(folder)
+        _refuse_fallback(folder, config)
+        sizes, started = Sizes.of(spec, folder, "cuda"), time.perf_counter()
+        stored_as = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+        if stored_as and stored_as != spec.quantization:
+            raise CourseError(f"This checkpoint is stored as {stored_as}: name that format, as in turbomind+awq.")
+        rounding = spec.quantization if not stored_as else None
+        if rounding:
+            folder = rounded_checkpoint(folder, rounding)
+        convert_s = time.perf_counter() - started
+
+        # The default share is 80% of free memory, which would leave no room for the engines it races.
+        cache_bytes = 1.25 * (sizes.memory(capacity) - sizes.weights) + SPARE_CACHE_BYTES
+        settings = TurbomindEngineConfig(
+            dtype=DTYPE_NAMES.get(spec.float_type or "", "auto"),
+            max_batch_size=MAX_BATCH,
+            session_len=min(config.max_position_embeddings, max(capacity.length, 8192)) + 1,
+            max_prefill_token_num=min(config.max_position_embeddings // 2, 8192 - 256),
+            cache_max_entry_count=min(0.8, cache_bytes / max(free_memory("cuda") - sizes.weights, 1)),
+            enable_metrics=False,
+        )
+        self.engine = turbomind.TurboMind.from_pretrained(
+            str(folder), engine_config=settings, trust_remote_code=trust_remote_code()
+        )
+        self.idle = [self.engine.create_instance() for _ in range(MAX_BATCH)]
+        self.session_ids = itertools.count()
+        self.details = Details(
+            dtype={long: short for short, long in DTYPE_NAMES.items()}[self.engine.engine_config.dtype],
+            versions={"lmdeploy": lmdeploy.__version__},
+            convert_s=convert_s,
+            note="weights rounded to nearest, without calibration" if rounding else "",
+        )
+
+    def run(self, take: Take) -> None:
+        asyncio.run(self._serve(take))
+
+    async def _serve(self, take: Take) -> None:
+        running: set[asyncio.Task[None]] = set()
+        while running := running | {asyncio.create_task(self._reply(job)) for job in take(MAX_BATCH - len(running))}:
+            finished, running = await asyncio.wait(running, timeout=0.002, return_when=asyncio.FIRST_COMPLETED)
+            for task in finished:
+                task.result()
+
+    async def _reply(self, job: Job) -> None:
+        request = job.request
+        settings = GenerationConfig(
+            max_new_tokens=request.max_new_tokens,
+            top_k=0 if request.temperature else 1,  # at this level top_k=1 is what makes it greedy
+            temperature=request.temperature or 1.0,
+            top_p=request.top_p,
+            random_seed=request.seed % 2**64,
+            stop_token_ids=list(request.end_tokens),
+        )
+        async with aclosing(self._infer(request.prompt, settings)) as outputs:
+            async for output in outputs:
+                job.add(output.token_ids)
+                if job.done:
+                    return
+        raise CourseError(f"TurboMind stopped after {len(job.tokens)} tokens: free GPU memory or shorten the request.")
+
+    async def _infer(self, tokens: list[int], settings: GenerationConfig) -> Any:
+        instance = self.idle.pop()
+        try:
+            stream = instance.async_stream_infer(
+                next(self.session_ids), tokens, gen_config=settings, stream_output=True
+            )
+            async with aclosing(stream):  # closing it early cancels the request
+                async for output in stream:
+                    if output.status.name not in ("SUCCESS", "FINISH"):
+                        raise CourseError(f"TurboMind answered {output.status.name}: try a shorter request.")
+                    yield output
+        finally:
+            self.idle.append(instance)
+
+    def loss(self, tokens: list[int]) -> float:
+        async def summed_loss() -> float:
+            settings = GenerationConfig(max_new_tokens=1, top_k=1, return_ppl=True)
+            return [output.ce_loss async for output in self._infer(tokens, settings)][-1]
+
+        return asyncio.run(summed_loss()) / (len(tokens) - 1)
+
+    def close(self) -> None:
+        self.idle.clear()
+        self.engine.close()
+
+
+def _refuse_fallback(folder: Path, config: Any) -> None:
+    if not turbomind.is_available():
+        raise CourseError(
+            f"LMDeploy cannot load TurboMind ({first_line(turbomind._import_error)}): check the NVIDIA driver, "
+            "then run `tps setup turbomind` again."
+        )
+    from lmdeploy.turbomind.supported_models import is_supported
+
+    if not is_supported(str(folder), trust_remote_code=trust_remote_code()):
+        raise CourseError(f"TurboMind does not run {config.architectures[0]}: choose a Llama or Qwen model.")

@@ -1,0 +1,152 @@
+"""The `tps` command. Each subcommand imports what it needs, so `--help` and mistakes answer at once."""
+
+import argparse
+import contextlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from helpers.errors import CourseError
+
+
+def lab(arguments: argparse.Namespace) -> None:
+    from helpers.lab import open_lab
+
+    open_lab(arguments.folder, arguments.passed_on)
+
+
+def test(arguments: argparse.Namespace) -> int:
+    from helpers.paths import COURSE
+
+    required = [f"--require={engine}" for engine in arguments.require]
+    command = [sys.executable, "-m", "pytest", "-p", "helpers.testing", "--nbmake", *required, *arguments.passed_on]
+    return subprocess.run(command, cwd=COURSE, check=False).returncode
+
+
+def doctor(arguments: argparse.Namespace) -> None:
+    from helpers.availability import doctor
+
+    doctor()
+
+
+def setup(arguments: argparse.Namespace) -> None:
+    from helpers.environments import set_up
+
+    set_up(arguments.engine)
+
+
+def generate(arguments: argparse.Namespace) -> None:
+    from helpers.backends import LoadedEngine, Model, runnable
+    from helpers.backends.protocol import Capacity
+    from helpers.backends.text import decode
+
+    with contextlib.redirect_stdout(sys.stderr):
+        spec, model = runnable(arguments.engine), Model(arguments.model)
+        request = model.request(
+            arguments.prompt,
+            arguments.max_new_tokens,
+            arguments.raw,
+            arguments.temperature,
+            arguments.top_p,
+            arguments.seed,
+        )
+        engine = LoadedEngine(spec, model, Capacity(length=len(request.prompt) + request.max_new_tokens))
+    with engine:
+        job = engine.complete(request, None if arguments.json else lambda text: print(text, end="", flush=True))
+    print(json.dumps({"text": decode(model.tokenizer, job.tokens), "token_ids": job.tokens}) if arguments.json else "")
+
+
+def bench(arguments: argparse.Namespace) -> None:
+    from helpers.measure import harness, results
+    from helpers.measure.workloads import UserPrompts
+
+    if arguments.prompts:
+        workloads = [UserPrompts(arguments.prompts, arguments.max_new_tokens or 128, arguments.concurrency or 32)]
+    elif arguments.max_new_tokens or arguments.concurrency:
+        raise CourseError("A named workload has a fixed size: use --max-new-tokens and --concurrency with --prompts.")
+    else:
+        workloads = arguments.workload.split(",")
+    with contextlib.redirect_stdout(sys.stderr):
+        run = harness.measure(
+            arguments.engine.split(","), workloads, arguments.model, arguments.quick, arguments.rounds, arguments.note
+        )
+        print(f"Saved to {results.save(run, arguments.output)}")
+    print(json.dumps(run) if arguments.json else results.table(results.frame(run)).to_string())
+    results.require_agreement(run)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise CourseError(f"{message[0].upper()}{message[1:]}: see `{self.prog} --help`.")
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
+    return int(text)
+
+
+def parser() -> Parser:
+    tps = Parser(prog="tps", description="Tokens per Second: a course on fast transformer inference.")
+    commands = tps.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: object, summary: str, runs_model: bool = False) -> argparse.ArgumentParser:
+        sub = commands.add_parser(function.__name__, help=summary, description=summary, allow_abbrev=False)  # type: ignore[attr-defined]
+        sub.set_defaults(function=function)
+        if runs_model:
+            sub.add_argument("--engine", required=True, help="a name and options, such as mini+bf16")
+            sub.add_argument("--model", help="a hub name, a folder, or random:tiny (default: TPS_MODEL, or by device)")
+        return sub
+
+    sub = command(lab, "open the lessons; options such as --port=9000 go to JupyterLab")
+    sub.add_argument("folder", nargs="?", type=Path, metavar="DIR", help="work on a copy of the lessons in this folder")
+
+    sub = command(test, "run every lesson and test; other arguments go to pytest")
+    sub.add_argument("--require", action="append", default=[], metavar="ENGINE", help="fail if its cells are skipped")
+
+    command(doctor, "say which lessons and engines run here")
+    command(setup, "install a vendor's engine in an environment of its own").add_argument("engine")
+
+    sub = command(generate, "print one reply", runs_model=True)
+    sub.add_argument("--prompt", required=True)
+    sub.add_argument("--max-new-tokens", type=count, default=128, metavar="N", help="default: 128")
+    sub.add_argument("--raw", action="store_true", help="skip the chat template")
+    sub.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
+    sub.add_argument("--top-p", type=float, default=1.0)
+    sub.add_argument("--seed", type=int, default=0)
+    sub.add_argument("--json", action="store_true", help="print the text and the new token ids as JSON")
+
+    sub = command(bench, "race engines, separated by commas; the first is the baseline", runs_model=True)
+    source = sub.add_mutually_exclusive_group(required=True)
+    source.add_argument("--workload", help="chat, batch, long, mixed, essays or edit; several with commas")
+    source.add_argument("--prompts", type=Path, metavar="FILE", help="a text, CSV or JSON Lines file")
+    sub.add_argument("--max-new-tokens", type=count, metavar="N", help="reply length for --prompts (default: 128)")
+    sub.add_argument("--concurrency", type=count, metavar="N", help="prompts in flight at once (default: 32)")
+    sub.add_argument("--quick", action="store_true", help="use the lessons' smaller sizes")
+    sub.add_argument(
+        "--rounds", type=count, metavar="N", help="timed rounds (default: 7 on a CPU at full size, else 3)"
+    )
+    sub.add_argument("--note", default="", help="a remark to store with the results")
+    sub.add_argument("--output", type=Path, metavar="FOLDER", help="where to save the results file")
+    sub.add_argument("--json", action="store_true", help="print the results as JSON")
+    return tps
+
+
+def main(argv: list[str] | None = None) -> int:
+    try:
+        arguments, passed_on = parser().parse_known_args((sys.argv[1:] if argv is None else argv) or ["lab"])
+        if passed_on and arguments.function not in (lab, test):
+            raise CourseError(f"There is no option {passed_on[0]}: see `tps {arguments.function.__name__} --help`.")
+        arguments.passed_on = passed_on
+        return arguments.function(arguments) or 0
+    except CourseError as error:
+        print(error, file=sys.stderr)
+        return 1
+    except OSError as error:
+        print(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted; earlier results are untouched.", file=sys.stderr)
+        return 130

@@ -1,0 +1,54 @@
+"""Open the lessons in JupyterLab."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from jupyter_server.services.kernels.kernelmanager import ServerKernelManager
+
+from helpers.environments import engine_of_lesson, python_for
+from helpers.paths import IN_CHECKOUT, NOTEBOOKS, results_folder
+
+
+class LessonKernelManager(ServerKernelManager):
+    """Starts a vendor's lesson in that vendor's environment, so that notebooks need only the ordinary kernel name."""
+
+    async def start_kernel(self, *args: Any, **options: Any) -> None:  # type: ignore[override]
+        engine = engine_of_lesson(options.get("env", {}).get("JPY_SESSION_NAME", ""))
+        if engine and self.kernel_name == "python3" and self.kernel_spec:
+            self.kernel_spec.argv[0] = python_for(engine)
+        await super().start_kernel(*args, **options)
+
+
+def copy_lessons(target: Path) -> None:
+    """Add the files that `target` lacks. Whatever is already there is the learner's."""
+    for source in NOTEBOOKS.rglob("*.*"):
+        copy = target / source.relative_to(NOTEBOOKS)
+        if source.is_file() and ".ipynb_checkpoints" not in source.parts and not copy.exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            partial = copy.with_name(f".{copy.name}.partial")
+            shutil.copyfile(source, partial)
+            partial.replace(copy)
+
+
+def open_lab(folder: Path | None, jupyter_options: list[str]) -> None:
+    from jupyterlab.labapp import LabApp
+
+    if folder is None and IN_CHECKOUT:
+        folder = NOTEBOOKS
+    else:
+        folder = (folder or results_folder().parent).expanduser().resolve()
+        copy_lessons(folder)
+    os.chdir(folder)
+    LabApp.launch_instance(
+        [
+            "--ip=127.0.0.1",
+            "--LabApp.default_url=/lab/tree/00_start_here.ipynb",
+            "--LabApp.news_url=None",
+            "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+            f"--MappingKernelManager.kernel_manager_class={__name__}.LessonKernelManager",
+            *(["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
+            *jupyter_options,
+        ]
+    )

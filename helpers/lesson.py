@@ -1,0 +1,39 @@
+"""What a lesson calls to start, and to ask whether an optional cell can run."""
+
+import os
+import warnings
+
+from helpers.errors import CourseError
+
+
+def begin() -> None:
+    """Silence library chatter, set the chart style, and say what this run uses."""
+    warnings.filterwarnings("ignore", message="IProgress not found")
+    from helpers.display import quiet_libraries
+    from helpers.machine import default_device, default_dtype, device_name, dtype_name
+    from helpers.measure.charts import use_style
+    from helpers.models import is_random, model_name
+
+    quiet_libraries()
+    use_style()
+    print(f"{model_name()} in {dtype_name(default_dtype())} on {device_name(default_device())}")
+    if is_random(model_name()):
+        print("Random weights: timings are true, but text, characters per second and quality mean nothing.")
+
+
+def have(engine: str) -> bool:
+    """Whether this kernel can run `engine`. If not, say why in one line and let the lesson go on."""
+    from helpers.availability import why_missing
+    from helpers.backends.spec import Spec
+
+    spec = Spec.parse(engine)
+    reason = why_missing(spec, in_this_process=True)
+    if reason is None:
+        return True
+    if {spec.name, spec.text} & set(os.environ.get("TPS_REQUIRE", "").split(",")):
+        raise CourseError(f"{engine} is required, and it {reason}.")
+    print(f"Skipped: {engine} {reason}.")
+    if log := os.environ.get("TPS_SKIP_LOG"):
+        with open(log, "a", encoding="utf-8") as file:
+            file.write(f"{engine} {reason}\n")
+    return False

@@ -1,0 +1,1 @@
+"""Workloads, timing, agreement with the baseline, result files and charts."""

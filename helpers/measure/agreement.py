@@ -1,0 +1,79 @@
+"""Check an engine's tokens against Hugging Face in fp32.
+
+The reference reads the engine's own reply and scores each token of it. One early near-tie then costs one token,
+where comparing two free-running replies would fail on everything after it.
+"""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from helpers.backends import Model
+from helpers.backends.hf import load_hf_model
+from helpers.backends.sizes import Sizes
+from helpers.backends.spec import Spec
+from helpers.errors import CourseError
+from helpers.machine import default_device, free_memory
+from helpers.paths import DATA
+
+# How far below the reference's best logit a chosen token's may be.
+MARGINS = {"fp32": 0.001, "bf16": 1.0, "fp16": 1.0}
+LOSSY_MEAN_MARGIN = 1.0  # rounded weights may miss now and then, so their mean is what is held to a margin
+CHECKED_REQUESTS = 8  # spread evenly over a workload
+EVALUATION_TOKENS = 1024
+
+
+def logit_gaps(logits: Tensor, tokens: Tensor) -> Tensor:
+    """For logits [T, vocabulary] and tokens [T]: how far each token's logit is below the best at its position."""
+    return logits.amax(dim=-1) - logits.gather(-1, tokens[:, None])[:, 0]
+
+
+def evaluation_tokens(model: Model) -> list[int]:
+    text = (DATA / "text" / "evaluation.txt").read_text(encoding="utf-8")
+    return model.tokenizer.encode(text)[: min(EVALUATION_TOKENS, model.context - 1)]
+
+
+def reference_device(folder: Path) -> str:
+    needed = 1.2 * Sizes.of(Spec.parse("hf+fp32"), folder, "cpu").weights
+    for device in (default_device(), "cpu"):
+        if needed < free_memory(device):
+            return device
+    raise CourseError(f"Checking this model in fp32 needs {needed / 1e9:.0f} GB of memory: choose a smaller model.")
+
+
+class Reference:
+    def __init__(self, folder: Path) -> None:
+        self.model = load_hf_model(folder, reference_device(folder), torch.float32)
+        self.known: dict[tuple[tuple[int, ...], tuple[int, ...]], Tensor] = {}
+
+    @torch.inference_mode()
+    def gaps(self, prompt: list[int], reply: list[int]) -> Tensor:
+        key = (tuple(prompt), tuple(reply))
+        if key not in self.known:
+            tokens = torch.tensor([prompt + reply], device=self.model.device)
+            logits = self.model(tokens[:, :-1], logits_to_keep=len(reply), use_cache=False).logits[0, -len(reply) :]
+            self.known[key] = logit_gaps(logits, tokens[0, len(prompt) :]).cpu()
+        return self.known[key]
+
+    def perplexity(self, tokens: list[int]) -> float:
+        with torch.inference_mode():
+            batch = torch.tensor([tokens], device=self.model.device)
+            return math.exp(self.model(batch, labels=batch, use_cache=False).loss.item())
+
+    def judge(self, prompts: list[list[int]], replies: list[list[int]], dtype: str, lossy: bool) -> dict[str, Any]:
+        stride = math.ceil(len(prompts) / CHECKED_REQUESTS)
+        gaps = torch.cat([self.gaps(*pair) for pair in zip(prompts[::stride], replies[::stride], strict=True)])
+        worst, mean = gaps.max().item(), gaps.mean().item()
+        margin = LOSSY_MEAN_MARGIN if lossy else MARGINS[dtype]
+        return {
+            "passed": (mean if lossy else worst) <= margin,
+            "rule": "mean_gap" if lossy else "worst_gap",
+            "margin": margin,
+            "worst_gap": worst,
+            "mean_gap": mean,
+            "top1": (gaps == 0).float().mean().item(),
+            "tokens": len(gaps),
+        }

@@ -1,0 +1,141 @@
+"""The course's chart style, and the ladder chart of results."""
+
+import io
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from PIL import Image
+
+from helpers.display import in_notebook
+from helpers.errors import CourseError
+from helpers.measure.results import HERE, speedup_label
+
+# Okabe and Ito's palette, which stays distinct under colour blindness.
+PALETTE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#8C8C8C"]
+COLOURS = {"hf": "#8C8C8C", "mini": "#0072B2", "turbomind": "#E69F00"}
+UNITS = {"decode_tokens_per_s": "decode tokens per second", "tokens_per_s": "tokens per second"}
+STYLE: dict[Any, Any] = {
+    "figure.figsize": (7.5, 3.2),
+    "figure.constrained_layout.use": True,
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.titleweight": "bold",
+    "axes.titlesize": 11,
+    "axes.prop_cycle": plt.cycler(color=PALETTE),
+    "legend.frameon": False,
+    "hatch.linewidth": 0.6,
+}
+
+
+def use_style() -> None:
+    plt.rcParams.update(STYLE)
+
+
+def colour(engine: str) -> str:
+    return COLOURS.get(engine.lower().partition("+")[0], PALETTE[3])
+
+
+def show(figure: Figure, alt: str, path: Path | str | None = None) -> None:
+    """Display a figure with a description for screen readers, and save it too if given a path."""
+    drawn, small = io.BytesIO(), io.BytesIO()
+    figure.savefig(drawn, format="png", dpi=110, facecolor="white")
+    plt.close(figure)
+    Image.open(drawn).convert("RGB").quantize(128).save(small, "png", optimize=True)  # a third of the size in git
+    if path:
+        Path(path).write_bytes(small.getvalue())
+    if in_notebook():
+        from IPython import display
+
+        display.display(display.Image(small.getvalue(), alt=alt))
+
+
+def ladder(results: pd.DataFrame, title: str | None = None, path: Path | str | None = None) -> None:
+    """One bar per result, with its ceiling. Results of different machines, models or workloads get their own panel."""
+    if results.empty:
+        raise CourseError("There are no results to chart: run race([...]) or `tps bench` first.")
+    panels = [
+        rows.sort_values("speed")
+        for _, rows in results.groupby(["source", "device", "model", "workload", "size"], sort=False)
+    ]
+    heights = [len(rows) + 1.2 for rows in panels]
+    title = title or _finding(panels)
+    with plt.rc_context(STYLE | {"text.parse_math": False}):  # a dollar sign in a name is only a dollar sign
+        size = (8.5, 0.9 + 0.3 * sum(heights) + 0.55 * len(panels))
+        figure, axes = plt.subplots(len(panels), figsize=size, height_ratios=heights, squeeze=False)
+        for panel, rows in zip(axes[:, 0], panels, strict=True):
+            _draw_panel(panel, rows)
+        figure.suptitle(textwrap.fill(title, 85), x=0.01, ha="left", fontweight="bold", fontsize=12)
+        key: list[Any] = [
+            Patch(facecolor="white", edgecolor="black", hatch=_hatch(name), label=name)
+            for name in results.source.unique()
+        ]
+        key.append(Line2D([], [], color="black", label="slowest to fastest round"))
+        if results.ceiling.notna().any():
+            key.append(
+                Line2D(
+                    [],
+                    [],
+                    color="black",
+                    marker="d",
+                    markerfacecolor="white",
+                    linestyle="",
+                    label="memory-bandwidth ceiling",
+                )
+            )
+        figure.legend(handles=key, loc="outside lower center", ncols=len(key), fontsize=9)
+        described = (
+            f"{_heading(rows)}: {', '.join(f'{row.engine} {row.speed:,.0f}' for row in rows.itertuples())}"
+            for rows in panels
+        )
+        show(figure, f"Bar chart. {title}. {'. '.join(described)}.".replace("\n", ", "), path)
+
+
+def _hatch(source: str) -> str:
+    return "" if source == HERE else "////"
+
+
+def _finding(panels: list[pd.DataFrame]) -> str:
+    rows = pd.concat(panels)
+    rivals = rows[rows.passed.astype(bool) & (rows.engine != rows.baseline)]
+    if rivals.empty:
+        best = rows.sort_values("speed").iloc[-1]
+        return f"{best.engine} reaches {best.speed:,.0f} {UNITS[best.metric]}"
+    best = rivals.sort_values("speedup").iloc[-1]
+    where = f" ({best.workload}, {best.device})" if len(panels) > 1 else ""
+    return f"{best.engine} runs at {best.speedup:.1f}x the speed of {best.baseline}{where}"
+
+
+def _heading(rows: pd.DataFrame) -> str:
+    first = rows.iloc[0]
+    weights = " (random weights: speed only)" if first.model.startswith("random:") else ""
+    model = first.model.rpartition("/")[2]
+    return f"{first.source.capitalize()} on {first.device}\n{model}{weights}, {first.workload} at {first['size']} size"
+
+
+def _draw_panel(panel: Axes, rows: pd.DataFrame) -> None:
+    places, first = range(len(rows)), rows.iloc[0]
+    ceilings = rows.ceiling.astype(float)
+    colours = [colour(engine) for engine in rows.engine]
+    panel.barh(places, rows.speed, height=0.68, color=colours, hatch=_hatch(first.source), edgecolor="white")
+    panel.hlines(places, rows.slowest, rows.fastest, color="black", linewidth=1.2)
+    # A far-off ceiling would squash the bars, so it is written at the edge instead.
+    edge = min(max(ceilings.fillna(0).max(), rows.fastest.max()), 3 * rows.fastest.max()) * 1.04
+    for place, (row, limit) in enumerate(zip(rows.itertuples(), ceilings, strict=True)):
+        if limit <= edge:
+            panel.plot(limit, place, "d", color="black", markerfacecolor="white")
+        elif limit > edge:
+            panel.text(edge, place, f"ceiling {limit:,.0f} →", ha="right", va="center", fontsize=8)
+        figure = f"{row.speed:,.0f}" if row.speed >= 20 else f"{row.speed:.1f}"
+        panel.text(edge * 1.02, place, f"{figure}  ({speedup_label(row)})", va="center", fontsize=9)
+    panel.set_yticks(places, rows.engine)
+    panel.set(xlim=(0, edge), ylim=(len(rows) - 0.4, -0.6), xlabel=UNITS[first.metric])
+    panel.set_title(_heading(rows), fontweight="normal", fontsize=9.5)

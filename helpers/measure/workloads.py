@@ -1,0 +1,114 @@
+"""The fixed jobs that engines are raced on."""
+
+import itertools
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+from helpers.backends import Model
+from helpers.backends.protocol import MAX_BATCH, Capacity, Request
+from helpers.errors import CourseError
+from helpers.measure.prompt_files import read_prompts
+from helpers.models import encode_prompt
+from helpers.paths import DATA
+
+SEASONS = {"spring": "春天", "summer": "夏天", "autumn": "秋天", "winter": "冬天"}
+ESSAY_PROMPTS = [f"写一篇关于{season}的作文。" for season in SEASONS.values()] + [
+    f"Write an essay about {season}." for season in SEASONS
+]
+CONTINUE = "Continue this text at length.\n\n"
+CORRECT = "Copy this text exactly, correcting any spelling mistakes.\n\n"
+# (requests, prompt tokens, reply tokens) at full size, then at the lessons' size
+SIZES = {
+    "chat": ((1, 128, 256), (1, 64, 32)),
+    "batch": ((32, 128, 256), (8, 64, 16)),
+    "long": ((1, 4096, 128), (1, 512, 16)),
+    "mixed": ((64, 256, 256), (12, 96, 48)),  # the longest of each
+    "essays": ((8, 0, 256), (2, 0, 24)),
+    "edit": ((4, 192, 128), (1, 128, 64)),
+}
+MIXED_GAP_S = 0.01  # mean time between arrivals
+
+
+@dataclass(frozen=True)
+class UserPrompts:
+    path: Path
+    max_new_tokens: int = 128
+    concurrency: int = MAX_BATCH
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    size: str  # "full", "quick" or "custom"
+    requests: list[Request]
+    concurrency: int
+    arrivals: list[float] | None = None  # seconds after the start; without them a request starts when there is room
+
+    @property
+    def capacity(self) -> Capacity:
+        longest = max(len(request.prompt) + request.max_new_tokens for request in self.requests)
+        return Capacity(min(self.concurrency, len(self.requests), MAX_BATCH), longest)
+
+
+def passages() -> list[str]:
+    return (DATA / "text" / "passages.txt").read_text(encoding="utf-8").strip().split("\n\n")
+
+
+def prompt_of_length(model: Model, length: int, first_passage: int = 0, instruction: str = CONTINUE) -> list[int]:
+    """A chat prompt of exactly `length` tokens, cut from the passages, which repeat if need be."""
+    tokenizer, marker = model.tokenizer, "\ue000"
+    wrapped = instruction + marker
+    if tokenizer.chat_template:
+        message = [{"role": "user", "content": wrapped}]
+        wrapped = tokenizer.apply_chat_template(message, add_generation_prompt=True, tokenize=False)
+    head, tail = (tokenizer.encode(part, add_special_tokens=False) for part in wrapped.split(marker))
+    head = head[: max(length - len(tail) - 8, 0)]  # a wordy template must leave room for some text
+    texts = passages()
+    lap, start = divmod(first_passage, len(texts))
+    prose = tokenizer.encode("\n\n".join(texts[start:] + texts[:start]), add_special_tokens=False)
+    body = itertools.islice(itertools.cycle(prose), 17 * lap, None)  # so that no two prompts are the same
+    return head + list(itertools.islice(body, length - len(head) - len(tail))) + tail
+
+
+def make_workload(wanted: "str | UserPrompts", model: Model, quick: bool) -> Workload:
+    workload = _from_file(wanted, model) if isinstance(wanted, UserPrompts) else _named(wanted.strip(), model, quick)
+    for number, request in enumerate(workload.requests, start=1):
+        try:
+            model.checked(request)
+        except CourseError as error:
+            raise CourseError(f"Prompt {number} of {workload.name}: {error}") from error
+    return workload
+
+
+def check_name(name: str) -> None:
+    if name.strip() not in SIZES:
+        raise CourseError(f"There is no workload '{name}': choose from {', '.join(SIZES)}.")
+
+
+def _named(name: str, model: Model, quick: bool) -> Workload:
+    check_name(name)
+    (count, prompt_tokens, reply_tokens), size = SIZES[name][quick], "quick" if quick else "full"
+    if name == "essays":
+        texts = ESSAY_PROMPTS[:: len(ESSAY_PROMPTS) // count]
+        return Workload(name, size, [Request(encode_prompt(model.tokenizer, text), reply_tokens) for text in texts], 1)
+    if name == "mixed":
+        draw = random.Random(0)
+        # Most replies are short and a few are long, as in real traffic.
+        lengths = [
+            (draw.randint(48, prompt_tokens), round(4 * (reply_tokens / 4) ** draw.random())) for _ in range(count)
+        ]
+        requests = [Request(prompt_of_length(model, ask, index), reply) for index, (ask, reply) in enumerate(lengths)]
+        gaps = [draw.expovariate(1 / MIXED_GAP_S) for _ in range(count - 1)]
+        return Workload(name, size, requests, count, [0.0, *itertools.accumulate(gaps)])
+    instruction = CORRECT if name == "edit" else CONTINUE
+    requests = [
+        Request(prompt_of_length(model, prompt_tokens, index, instruction), reply_tokens) for index in range(count)
+    ]
+    return Workload(name, size, requests, count if name == "batch" else 1)
+
+
+def _from_file(wanted: UserPrompts, model: Model) -> Workload:
+    path = Path(wanted.path)
+    requests = [Request(encode_prompt(model.tokenizer, text), wanted.max_new_tokens) for text in read_prompts(path)]
+    return Workload(path.name, "custom", requests, wanted.concurrency)

@@ -1,0 +1,60 @@
+"""The shape of a decoder, and the sizes that follow from it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+LAYOUTS = ("llama", "mistral", "qwen2", "qwen3")
+# "dynamic" scaling starts past the context window, where no request is accepted.
+ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+
+
+class UnsupportedModel(ValueError):
+    """A model that this engine would get wrong."""
+
+
+@dataclass(frozen=True)
+class Config:
+    layers: int
+    width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    ffn: int
+    vocabulary: int
+    context: int
+    norm_eps: float
+    windows: tuple[int | None, ...]  # per layer: how many recent tokens a token sees, or None for all
+
+    @classmethod
+    def from_hf(cls, hf: Any) -> "Config":
+        _refuse_unsupported(hf)
+        window = getattr(hf, "sliding_window", None) if hf.model_type != "llama" else None
+        kinds = getattr(hf, "layer_types", None) or ["sliding_attention"] * hf.num_hidden_layers
+        return cls(
+            layers=hf.num_hidden_layers,
+            width=hf.hidden_size,
+            heads=hf.num_attention_heads,
+            kv_heads=hf.num_key_value_heads,
+            head_dim=getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads,
+            ffn=hf.intermediate_size,
+            vocabulary=hf.vocab_size,
+            context=hf.max_position_embeddings,
+            norm_eps=hf.rms_norm_eps,
+            windows=tuple(window if kind == "sliding_attention" else None for kind in kinds),
+        )
+
+
+def _refuse_unsupported(hf: Any) -> None:
+    rope = getattr(hf, "rope_scaling", None) or {}
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    if hf.model_type not in LAYOUTS:
+        problem = f"the {hf.model_type} layout, only {', '.join(LAYOUTS)}"
+    elif hf.hidden_act != "silu":
+        problem = f"the {hf.hidden_act} activation, only silu"
+    elif rope_type not in ROPE_TYPES:
+        problem = f"{rope_type} RoPE scaling, only {', '.join(ROPE_TYPES)}"
+    elif getattr(hf, "quantization_config", None):
+        problem = "checkpoints that are already quantized"
+    else:
+        return
+    raise UnsupportedModel(f"mini does not run {problem}: choose another model, or the engine hf.")

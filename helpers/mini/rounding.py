@@ -1,0 +1,45 @@
+"""Round weights to fewer bits, and pack them as checkpoints store them."""
+
+import torch
+from torch import Tensor
+
+AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # which of eight columns each 4-bit slot holds, lowest bits first
+FP8_MAX = 448.0
+
+
+def round_to_groups(weight: Tensor, bits: int = 4, group: int = 128) -> tuple[Tensor, Tensor, Tensor]:
+    """Codes [out, in], and a scale and a zero [out, in / group], with weight ≈ (code - zero) * scale."""
+    top = 2**bits - 1
+    groups = weight.float().unflatten(1, (-1, group))
+    # The range must hold 0, or the zero would not fit in a code.
+    low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
+    scales = ((high - low) / top).half().float().clamp(min=2**-24)  # rounded now, as it is stored in fp16
+    zeros = (-low / scales).round().clamp(0, top)
+    codes = ((groups / scales[..., None]).round() + zeros[..., None]).clamp(0, top)
+    return codes.flatten(1).to(torch.uint8), scales, zeros.to(torch.uint8)
+
+
+def restore_groups(codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+    groups = codes.float().unflatten(1, (scales.shape[1], -1))
+    return ((groups - zeros[..., None]) * scales[..., None]).flatten(1)
+
+
+def pack_awq(codes: Tensor) -> Tensor:
+    """4-bit codes [rows, columns] as int32 [rows, columns / 8]."""
+    slots = codes.unflatten(-1, (-1, 8))[..., AWQ_ORDER].to(torch.int32)
+    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=codes.device)
+    return (slots << shifts).sum(-1, dtype=torch.int32)
+
+
+def unpack_awq(packed: Tensor) -> Tensor:
+    """int32 [rows, columns / 8] as 4-bit codes [rows, columns]."""
+    order = [0, 2, 4, 6, 1, 3, 5, 7]
+    columns = [(packed >> 4 * order.index(column)) & 0xF for column in range(8)]
+    return torch.stack(columns, dim=-1).flatten(-2).to(torch.uint8)
+
+
+def round_to_fp8(weight: Tensor, block: int = 128) -> tuple[Tensor, Tensor]:
+    """fp8 values [out, in], and one scale per square block, with weight ≈ value * scale."""
+    blocks = weight.float().unflatten(1, (-1, block)).unflatten(0, (-1, block))  # [out / 128, 128, in / 128, 128]
+    scales = blocks.abs().amax((1, 3), keepdim=True).clamp(min=1e-12) / FP8_MAX
+    return (blocks / scales).to(torch.float8_e4m3fn).reshape(weight.shape), scales[:, 0, :, 0]

@@ -1,0 +1,88 @@
+"""Convert a Hugging Face checkpoint into a `Decoder` while loading it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from helpers.mini.config import Config, UnsupportedModel
+from helpers.mini.cpu import CpuLinear
+from helpers.mini.model import Block, Decoder, HeadNorm, Linear, Norm
+
+
+def shard_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        return sorted(folder.glob("*.safetensors"))
+    return [folder / name for name in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
+
+
+class Checkpoint:
+    """Reads one tensor at a time, so loading needs little more memory than the model."""
+
+    def __init__(self, folder: Path, device: str, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self.file_of: dict[str, Path] = {}
+        for path in shard_files(folder):
+            with safe_open(path, "pt") as shard:
+                self.file_of.update(dict.fromkeys(shard.keys(), path))
+
+    def read(self, name: str) -> Tensor:
+        if name not in self.file_of:
+            raise UnsupportedModel(f"The checkpoint has no {name}: save a whole causal language model.")
+        with safe_open(self.file_of[name], "pt") as shard:
+            return shard.get_tensor(name).to(self.device, self.dtype, copy=True)
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        return (CpuLinear if self.device == "cpu" else Linear)(weight, bias)
+
+    def fused(self, prefix: str, *names: str) -> Linear:
+        """Matrices that read the same input, stacked into one."""
+        weight = torch.cat([self.read(f"{prefix}.{name}_proj.weight") for name in names])
+        biases = [f"{prefix}.{name}_proj.bias" for name in names]
+        has_bias = biases[0] in self.file_of
+        return self.linear(weight, torch.cat([self.read(name) for name in biases]) if has_bias else None)
+
+
+def load_block(checkpoint: Checkpoint, config: Config, index: int) -> Block:
+    layer = f"model.layers.{index}"
+    qk_norm = None
+    if f"{layer}.self_attn.q_norm.weight" in checkpoint.file_of:
+        q, k = (checkpoint.read(f"{layer}.self_attn.{name}_norm.weight") for name in "qk")
+        qk_norm = HeadNorm(torch.stack([q] * config.heads + [k] * config.kv_heads), config.norm_eps)
+    return Block(
+        config,
+        index,
+        attention_norm=Norm(checkpoint.read(f"{layer}.input_layernorm.weight"), config.norm_eps),
+        qkv=checkpoint.fused(f"{layer}.self_attn", "q", "k", "v"),
+        qk_norm=qk_norm,
+        out=checkpoint.fused(f"{layer}.self_attn", "o"),
+        ffn_norm=Norm(checkpoint.read(f"{layer}.post_attention_layernorm.weight"), config.norm_eps),
+        gate_up=checkpoint.fused(f"{layer}.mlp", "gate", "up"),
+        down=checkpoint.fused(f"{layer}.mlp", "down"),
+    )
+
+
+def rope_frequencies(hf_config: Any) -> tuple[Tensor, float]:
+    """Every kind of RoPE scaling comes down to other frequencies and a gain, which transformers works out."""
+    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+    rotary = LlamaRotaryEmbedding(hf_config)
+    return rotary.inv_freq.float(), float(rotary.attention_scaling)
+
+
+def load_decoder(folder: Path, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Decoder:
+    from transformers import AutoConfig
+
+    hf_config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = Config.from_hf(hf_config)
+    checkpoint = Checkpoint(folder, device, dtype)
+    embedding = checkpoint.read("model.embed_tokens.weight")
+    head = checkpoint.linear(embedding if hf_config.tie_word_embeddings else checkpoint.read("lm_head.weight"))
+    blocks = [load_block(checkpoint, config, index) for index in range(config.layers)]
+    norm = Norm(checkpoint.read("model.norm.weight"), config.norm_eps)
+    frequencies, rope_gain = rope_frequencies(hf_config)
+    return Decoder(config, embedding, blocks, norm, head, frequencies.to(device), rope_gain)

@@ -1,0 +1,138 @@
+"""From a model's name to its folder, configuration and tokenizer."""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+from helpers.errors import CourseError, first_line
+
+CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPU_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+MODEL_FILES = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+
+
+def model_name(small: bool = False) -> str:
+    """The model in use: TPS_MODEL, or this device's default. `small` asks for one to take apart on the CPU."""
+    from helpers.machine import default_device
+
+    chosen = os.environ.get("TPS_MODEL", "")
+    if small:
+        return "random:tiny" if is_random(chosen) else CPU_MODEL
+    return chosen or (GPU_MODEL if default_device() == "cuda" else CPU_MODEL)
+
+
+def is_random(name: str) -> bool:
+    return name.startswith("random:")
+
+
+def trust_remote_code() -> bool:
+    return os.environ.get("TPS_TRUST_REMOTE_CODE") == "1"
+
+
+def model_folder(name: str | None = None) -> Path:
+    """A folder in Hugging Face's layout, for a hub name, a folder or a `random:` model."""
+    name = name or model_name()
+    if is_random(name):
+        from helpers.random_models import random_model
+
+        return random_model(name)
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        folder = _download(name)
+    if not (folder / "config.json").exists() or not any(folder.glob("*.safetensors")):
+        raise CourseError(f"'{name}' needs a config.json and .safetensors weights: save it with save_pretrained().")
+    return folder.resolve()
+
+
+@functools.cache
+def _download(name: str) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars, validate_repo_id
+
+    from helpers.display import in_notebook, status_line
+    from helpers.paths import cache_folder
+
+    fetch = functools.partial(
+        snapshot_download,
+        name,
+        allow_patterns=MODEL_FILES + ["*.py"] * trust_remote_code(),
+        ignore_patterns=["*/*"],
+    )
+    # The hub's cache cannot tell a finished download from an interrupted one without the network.
+    finished = cache_folder() / "downloaded" / f"{name.replace('/', '--')}{'-code' * trust_remote_code()}"
+    if in_notebook():
+        disable_progress_bars()
+    try:
+        validate_repo_id(name)
+        if finished.exists() and (known := Path(finished.read_text(encoding="utf-8"))).joinpath("config.json").exists():
+            return known
+        with status_line() as say:
+            say(f"Fetching {name}")
+            folder = Path(fetch())
+    except errors.HFValidationError as error:
+        raise CourseError(f"'{name}' is neither a folder nor a hub name such as {CPU_MODEL}.") from error
+    except errors.HfHubHTTPError as error:
+        raise CourseError(
+            f"The Hugging Face hub does not serve '{name}': check the name, or run `hf auth login` if it is gated."
+        ) from error
+    except (OSError, errors.LocalEntryNotFoundError) as error:
+        raise CourseError(
+            f"'{name}' could not be downloaded: connect to the network once, or use a folder or random:tiny."
+        ) from error
+    if _has_all_weights(folder):
+        finished.parent.mkdir(parents=True, exist_ok=True)
+        finished.write_text(str(folder), encoding="utf-8")
+    return folder
+
+
+def _has_all_weights(folder: Path) -> bool:
+    shards = sorted(folder.glob("*.safetensors"))
+    expected = shards[0].stem.partition("-of-")[2] if shards else ""
+    return len(shards) >= int(expected or 1)
+
+
+def _read(reader: Any, folder: Path, what: str) -> Any:
+    try:
+        return reader.from_pretrained(folder, trust_remote_code=trust_remote_code())
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        if "trust_remote_code" in str(error):
+            raise CourseError("This model runs its own code: if you trust it, set TPS_TRUST_REMOTE_CODE=1.") from error
+        raise CourseError(f"The model's {what} cannot be read ({first_line(error)}): try another model.") from error
+
+
+def load_config(folder: Path) -> Any:
+    from transformers import AutoConfig
+
+    return _read(AutoConfig, folder, "config.json")
+
+
+def load_tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    return _read(AutoTokenizer, folder, "tokenizer")
+
+
+def end_tokens(folder: Path, tokenizer: Any) -> tuple[int, ...]:
+    """Every token with which this model ends a reply."""
+    from transformers import GenerationConfig
+
+    ends = [tokenizer.eos_token_id]
+    if (folder / "generation_config.json").exists():
+        listed = GenerationConfig.from_pretrained(folder).eos_token_id
+        ends += listed if isinstance(listed, list) else [listed]
+    return tuple(sorted({token for token in ends if token is not None}))
+
+
+def encode_prompt(tokenizer: Any, text: str, raw: bool = False) -> list[int]:
+    """A user's text as token ids, inside the chat template if the model has one."""
+    if not text.strip():
+        raise CourseError("The prompt is empty: give the model some text.")
+    if raw or not tokenizer.chat_template:
+        return tokenizer.encode(text)
+    return encode_chat(tokenizer, [{"role": "user", "content": text}])
+
+
+def encode_chat(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
+    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    return tokenizer.encode(text, add_special_tokens=False)

@@ -1,0 +1,46 @@
+"""Where the course reads and writes."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent
+IN_CHECKOUT = (PACKAGE.parent / "course.py").exists()
+COURSE = PACKAGE.parent if IN_CHECKOUT else PACKAGE / "course"
+DATA = COURSE / "data"
+NOTEBOOKS = COURSE / "notebooks"
+
+
+def cache_folder() -> Path:
+    """Anything here can be made again: random models, converted checkpoints."""
+    return Path(os.environ.get("TPS_CACHE") or Path.home() / ".cache" / "tokens-per-second")
+
+
+def results_folder() -> Path:
+    """The learner's own results."""
+    home = COURSE if IN_CHECKOUT else Path.home() / "tokens-per-second"
+    return Path(os.environ.get("TPS_RESULTS") or home / "results")
+
+
+def environments_folder() -> Path:
+    return COURSE / ".engines" if IN_CHECKOUT else cache_folder() / "engines"
+
+
+def built_once(name: str, build: Callable[[Path], object]) -> Path:
+    """The cached folder `name`, filled by `build` if need be. It appears whole or not at all."""
+    from filelock import FileLock
+
+    folder = cache_folder() / name
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.lock"):
+            for abandoned in folder.parent.glob(f"{folder.name}.partial-*"):
+                shutil.rmtree(abandoned)
+            if not folder.exists():
+                with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f"{folder.name}.partial-") as scratch:
+                    (work := Path(scratch) / "work").mkdir()
+                    build(work)
+                    work.rename(folder)
+    return folder

@@ -1,0 +1,113 @@
+import ast
+import random
+from collections import Counter
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, TemperatureLogitsWarper, TopPLogitsWarper
+
+from helpers.backends import Model
+from helpers.mini.cache import StaticCache
+from helpers.mini.config import UnsupportedModel
+from helpers.mini.cpu import CpuLinear
+from helpers.mini.generate import all_logits, generate, step
+from helpers.mini.sampling import Sampler
+from helpers.mini.weights import load_decoder
+from helpers.paths import PACKAGE
+
+ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 1e4}
+LAYOUTS = {
+    "llama": ("llama", {}),
+    "tied": ("llama", {"tie_word_embeddings": True}),
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "linear rope": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}),
+    "dynamic rope": ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
+    "llama3 rope": (
+        "llama",
+        {"rope_scaling": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}},
+    ),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "mistral window": ("mistral", {"sliding_window": 5}),
+    "qwen2": ("qwen2", {}),
+    "qwen2 yarn": ("qwen2", {"rope_scaling": {"rope_type": "yarn", **ORIGINAL}}),
+    "qwen2 some windows": ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+}
+
+
+@pytest.mark.parametrize(("layout", "settings"), LAYOUTS.values(), ids=LAYOUTS)
+def test_logits_match_hugging_face_whole_and_in_steps(save_model, layout, settings):
+    reference, folder = save_model(layout, **settings)
+    model, tokens = load_decoder(folder), torch.randint(300, (1, 40))
+    expected = reference(tokens).logits[0]
+    torch.testing.assert_close(all_logits(model, tokens[0].tolist()), expected, atol=2e-4, rtol=1e-4)
+
+    cache, fed = StaticCache(model, [0], 40), 0
+    for piece in tokens.split([3, 1, 1, 1, 1, 20, 1, 11, 1], dim=1):
+        fed += piece.shape[1]
+        torch.testing.assert_close(step(model, cache, piece)[0], expected[fed - 1], atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_ragged_batch_gives_each_prompt_its_own_tokens(save_model, seed):
+    reference, folder = save_model("mistral", sliding_window=[None, 6][seed % 2])
+    draw = random.Random(seed)
+    prompts = [draw.choices(range(300), k=length) for length in [1, *draw.sample(range(2, 30), 3)]]
+    replies = zip(*generate(load_decoder(folder), prompts, 12), strict=True)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        logits = reference(torch.tensor([[*prompt, *reply]])).logits[0, len(prompt) - 1 : -1]
+        assert list(reply) == logits.argmax(-1).tolist()
+
+
+@pytest.mark.parametrize("size", ["135M", "360M"])
+def test_greedy_tokens_match_hugging_face_on_real_weights(size):
+    model = Model(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+    prompt = model.request("Why do leaves change colour?").prompt
+    reference = AutoModelForCausalLM.from_pretrained(model.folder, dtype=torch.float32)
+    expected = reference.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=24)[0, len(prompt) :]
+    assert [token for (token,) in generate(load_decoder(model.folder), [prompt], 24)] == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    ("layout", "settings", "named"),
+    [("gemma", {}, "gemma"), ("llama", {"hidden_act": "relu"}, "relu")],
+)
+def test_other_models_are_refused_by_name(save_model, layout, settings, named):
+    with pytest.raises(UnsupportedModel, match=named):
+        load_decoder(save_model(layout, **settings)[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(1, 1), (1,), (3, 1), (2, 9)])
+@pytest.mark.parametrize("outputs", [7, 24])
+def test_every_cpu_product_matches_float64(dtype, shape, outputs):
+    torch.manual_seed(0)
+    x, weight = torch.randn(*shape, 33).to(dtype), torch.randn(outputs, 33).to(dtype)
+    torch.testing.assert_close(CpuLinear(weight)(x), (x.double() @ weight.double().T).to(dtype), atol=1e-4, rtol=1e-2)
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (0.6, 0.8), (1.7, 0.5)])
+def test_sampling_follows_hugging_faces_distribution(temperature, top_p):
+    logits = torch.randn(12, generator=torch.Generator().manual_seed(1))
+    expected = TopPLogitsWarper(top_p)(None, TemperatureLogitsWarper(temperature)(None, logits[None]))[0].softmax(-1)
+    sampler = Sampler(temperature, top_p, seed=0)
+    counts = Counter(int(sampler(logits)) for _ in range(4000))
+    assert set(counts) == set(expected.nonzero().flatten().tolist())
+    assert max(abs(counts[token] / 4000 - share) for token, share in enumerate(expected)) < 0.025
+
+
+def test_a_seed_fixes_a_reply_whatever_else_is_in_the_batch(tiny):
+    model = load_decoder(tiny.folder)
+
+    def first_reply(prompts, seeds):
+        return [tokens[0] for tokens in generate(model, prompts, 10, [Sampler(1.0, 0.9, seed) for seed in seeds])]
+
+    alone = first_reply([[5, 6]], [1])
+    assert alone == first_reply([[5, 6], [9, 8, 7, 6]], [1, 2])
+    assert alone != first_reply([[5, 6]], [2])
+
+
+def test_mini_imports_nothing_else_of_helpers():
+    nodes = [node for path in (PACKAGE / "mini").rglob("*.py") for node in ast.walk(ast.parse(path.read_text("utf-8")))]
+    ours = {node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("helpers")}
+    assert ours and all(module.startswith("helpers.mini") for module in ours)
