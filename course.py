@@ -18,6 +18,7 @@ PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 PINS = ROOT / "pins.txt"
 INSTALLED = VENV / "installed"  # written last, so an interrupted install is taken up again
 VERSIONS = ((3, 11), (3, 12), (3, 13))
+EXTRAS = ("openvino", "tensorrt-rtx", "triton")
 TORCH_BUILDS = "https://download.pytorch.org/whl/"
 
 
@@ -44,16 +45,24 @@ def install_torch(gpu: bool) -> None:
 
 
 def install() -> None:
-    wanted = hashlib.sha256(PINS.read_bytes() + (ROOT / "pyproject.toml").read_bytes() + bytes(ROOT)).hexdigest()
+    extras = () if os.environ.get("TPS_EXTRAS") == "0" else EXTRAS
+    recipe = PINS.read_bytes() + (ROOT / "pyproject.toml").read_bytes() + bytes(ROOT)
+    wanted = hashlib.sha256(recipe).hexdigest()
     if INSTALLED.exists() and INSTALLED.read_text() == wanted and PYTHON.exists():
         return
     gpu = shutil.which("nvidia-smi") is not None
     say(f"Installing the course into {VENV}: about {'3.5' if gpu else '0.5'} GB to download, once.")
+    if extras:
+        say("Then 0.4 GB of optional engines, of which TensorRT-RTX is proprietary. TPS_EXTRAS=0 leaves them out.")
     if subprocess.run([sys.executable, "-m", "venv", str(VENV)], stdout=sys.stderr, check=False).returncode:
         sys.exit("Python could not make a virtual environment: on Debian or Ubuntu, install python3-venv.")
     install_torch(gpu)
     if not pip("--constraint", PINS.name, "--editable", ".[dev]"):
         sys.exit("The install failed for the reason above: check the network and disk space, then run this again.")
+    for extra in extras:
+        say(f"Installing the optional {extra}.")
+        if not pip("--constraint", PINS.name, "--only-binary=:all:", "--editable", f".[{extra}]", quiet=True):
+            say(f"{extra} did not install here. Every lesson runs without it.")
     INSTALLED.write_text(wanted)
 
 

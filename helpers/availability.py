@@ -11,8 +11,17 @@ from helpers.machine import default_device, default_dtype, device_name, dtype_na
 from helpers.models import model_name
 from helpers.paths import NOTEBOOKS
 
+# Optional packages: the extra of this package that installs each, and its module.
+EXTRAS = {"openvino": "openvino", "tensorrt-rtx": "tensorrt_rtx_bindings", "triton": "triton"}
+OPTIONAL = [*EXTRAS, "turbo", "compile", "cuda"]
 # What a lesson's optional cells need. Everything else in it runs anywhere.
-LESSON_NEEDS = {"03_turbomind": ["turbomind"]}
+LESSON_NEEDS = {
+    "03_turbomind": ["turbomind"],
+    "04_tensorrt_llm": ["tensorrt-rtx", "tensorrt-llm"],
+    "05_turbo_albert": ["openvino", "turbo"],
+    "06_graphs_and_kernels": ["compile", "triton", "cuda"],
+    "07_quantization": ["turbomind"],
+}
 
 
 def has_cpp_compiler() -> bool:
@@ -21,20 +30,31 @@ def has_cpp_compiler() -> bool:
     )
 
 
-def why_missing(spec: Spec, in_this_process: bool = False) -> str | None:
-    """The rest of a sentence that begins with the engine's name, or None if it runs here."""
-    if "compile" in spec.options and default_device() == "cpu" and not has_cpp_compiler():
-        return "needs a C++ compiler: install g++, Xcode's command line tools or Visual Studio's build tools"
-    importable = all(find_spec(package) for package in spec.kind.packages)
-    if spec.kind.vendor and default_device() != "cuda":
+def why_missing(name: str, in_this_process: bool = False) -> str | None:
+    """For an engine or one of OPTIONAL: the rest of a sentence that begins with its name, or None if it runs here."""
+    if name in EXTRAS:
+        fix = f'run `pip install -e ".[{name}]"` in the course\'s environment, if it has a wheel for this system'
+        return None if find_spec(EXTRAS[name]) else f"is not installed: {fix}"
+    if name == "turbo":
+        fix = "build it as docs/encoders.md says, and set TPS_TURBO_PYTHON to its Python"
+        return None if shutil.which(os.environ.get("TPS_TURBO_PYTHON", "")) else f"is not set up: {fix}"
+    if name == "cuda":
+        return None if default_device() == "cuda" else "needs an NVIDIA GPU"
+    if name == "compile":
+        fix = "install g++, Xcode's command line tools or Visual Studio's build tools"
+        return None if has_cpp_compiler() else f"needs a C++ compiler: {fix}"
+    spec = Spec.parse(name)
+    if "compile" in spec.options:
+        return why_missing("compile")
+    if spec.kind.vendor_module is None:
+        return None
+    if default_device() != "cuda":
         return f"needs an NVIDIA GPU: on a machine with one, run `tps setup {spec.name}`"
-    if importable:
+    if find_spec(spec.kind.vendor_module):
         return None
     if not ready_environment(spec.name):
         return f"is not installed: run `tps setup {spec.name}`"
-    return (
-        "has its own environment: open this lesson with `tps lab`, or restart its kernel" if in_this_process else None
-    )
+    return "has its own environment: open its lesson with `tps lab`, or restart the kernel" if in_this_process else None
 
 
 def doctor() -> None:
@@ -43,11 +63,11 @@ def doctor() -> None:
     print(f"Device: {device_name(device)}, {free_memory(device) / 1e9:.0f} GB free")
     print(f"Default model: {model_name()} in {dtype_name(default_dtype())}")
 
-    print("\nEngines")
-    for engine in [*KINDS, "hf+compile"]:
-        print(f"  {engine:<14}{why_missing(Spec.parse(engine)) or 'ready'}")
+    print("\nEngines and tools")
+    for engine in [*KINDS, *OPTIONAL]:
+        print(f"  {engine:<14}{why_missing(engine) or 'ready'}")
 
     print("\nLessons")
     for notebook in sorted(NOTEBOOKS.glob("*.ipynb")):
-        missing = [engine for engine in LESSON_NEEDS.get(notebook.stem, []) if why_missing(Spec.parse(engine))]
+        missing = [engine for engine in LESSON_NEEDS.get(notebook.stem, []) if why_missing(engine)]
         print(f"  {notebook.stem:<25}runs" + (f", without its {' and '.join(missing)} cells" if missing else ""))

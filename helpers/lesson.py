@@ -24,13 +24,11 @@ def begin() -> None:
 def have(engine: str) -> bool:
     """Whether this kernel can run `engine`. If not, say why in one line and let the lesson go on."""
     from helpers.availability import why_missing
-    from helpers.backends.spec import Spec
 
-    spec = Spec.parse(engine)
-    reason = why_missing(spec, in_this_process=True)
+    reason = why_missing(engine, in_this_process=True)
     if reason is None:
         return True
-    if {spec.name, spec.text} & set(os.environ.get("TPS_REQUIRE", "").split(",")):
+    if {engine, engine.partition("+")[0]} & set(os.environ.get("TPS_REQUIRE", "").split(",")):
         raise CourseError(f"{engine} is required, and it {reason}.")
     print(f"Skipped: {engine} {reason}.")
     if log := os.environ.get("TPS_SKIP_LOG"):

@@ -15,11 +15,12 @@ from safetensors.torch import save_file
 from helpers.errors import CourseError
 from helpers.paths import built_once
 
-# layers, width, heads, KV heads, FFN, vocabulary
+# layers, width, heads, KV heads, head size, FFN, vocabulary
 SHAPES = {
-    "random:tiny": (2, 768, 12, 6, 1536, 2048),  # splits in two and in three; every side is a multiple of 128
-    "random:1.7b": (24, 2048, 32, 32, 8192, 49152),  # SmolLM2-1.7B's body
-    "random:7b": (32, 4096, 32, 8, 14336, 49152),  # Mistral-7B's body
+    "random:tiny": (2, 384, 12, 6, 128, 768, 2048),  # splits in two and in three; every side is a multiple of 128
+    "random:1.7b": (24, 2048, 32, 32, 64, 8192, 49152),  # SmolLM2-1.7B's body
+    "random:7b": (32, 4096, 32, 8, 128, 14336, 49152),  # Mistral-7B's body
+    "random:qwen-7b": (28, 3584, 28, 4, 128, 18944, 152064),  # Qwen2.5-7B's sizes, in the Llama layout
 }
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -34,7 +35,9 @@ def random_model(name: str) -> Path:
     return built_once(f"models/{name.replace(':', '-')}-v1", lambda folder: _write(folder, *SHAPES[name]))
 
 
-def _write(folder: Path, layers: int, width: int, heads: int, kv_heads: int, ffn: int, vocabulary: int) -> None:
+def _write(
+    folder: Path, layers: int, width: int, heads: int, kv_heads: int, head_dim: int, ffn: int, vocabulary: int
+) -> None:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
@@ -42,6 +45,7 @@ def _write(folder: Path, layers: int, width: int, heads: int, kv_heads: int, ffn
         hidden_size=width,
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
+        head_dim=head_dim,
         intermediate_size=ffn,
         vocab_size=vocabulary,
         max_position_embeddings=32768,

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from helpers.backends.spec import Spec
+from helpers.availability import why_missing
 from helpers.environments import engine_of_lesson, ready_environment
 from helpers.errors import CourseError
 from helpers.paths import IN_CHECKOUT, PACKAGE
@@ -23,10 +23,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.stash[SKIPPED] = Counter()
+    config.option.require = [name.lower() for names in config.option.require for name in names.split(",")]
     try:
-        config.option.require = [
-            Spec.parse(name).text.lower() for names in config.option.require for name in names.split(",")
-        ]
+        for name in config.option.require:
+            why_missing(name)  # a misspelt name would require nothing
     except CourseError as error:
         raise pytest.UsageError(str(error)) from error
 

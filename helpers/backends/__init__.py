@@ -81,7 +81,7 @@ class LoadedEngine:
                 "close other notebooks, or choose a smaller model or fewer prompts at once."
             )
         with explaining_memory(spec.text):
-            self.engine = (EngineProcess if spec.kind.vendor else start_adapter)(spec, model.folder, capacity)
+            self.engine = (EngineProcess if spec.kind.vendor_module else start_adapter)(spec, model.folder, capacity)
 
     def run(self, take: Take) -> None:
         with explaining_memory(self.spec.text):
@@ -118,10 +118,13 @@ class LoadedEngine:
 def runnable(engine: str) -> Spec:
     """The engine's spec, or the reason why this machine cannot run it, before any download."""
     from helpers.availability import why_missing
+    from helpers.machine import default_device
 
     spec = Spec.parse(engine)
-    if reason := why_missing(spec):
+    if reason := why_missing(spec.text):
         raise CourseError(f"{spec.text} {reason}.")
+    if spec.kind.cpu_only and default_device() != "cpu":
+        raise CourseError(f"{spec.name} runs on the CPU, and so must what it races: set TPS_DEVICE=cpu.")
     return spec
 
 

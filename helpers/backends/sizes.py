@@ -23,7 +23,13 @@ def kv_bytes_per_token(config: Any, bytes_per_value: float) -> float:
     return 2 * config.num_hidden_layers * kv_heads * head_dim * bytes_per_value
 
 
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
 def dtype_of(spec: Spec, device: str) -> torch.dtype:
+    if spec.name == "onnx":
+        return torch.float32
     return DTYPES[spec.float_type] if spec.float_type else default_dtype(device)
 
 

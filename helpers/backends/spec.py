@@ -1,26 +1,28 @@
 """An engine's name and options, such as `mini+bf16`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from helpers.errors import CourseError
 
 FLOATS = ("fp32", "bf16", "fp16")
 # Bits per weight in a layer's matrices, scales and zeros included.
-QUANTIZED_BITS = {"fp8": 8.0, "awq": 4 + 20 / 128}
+QUANTIZED_BITS = {"fp8": 8.0, "awq": 4 + 20 / 128, "int8": 8.0, "int4": 4 + 32 / 128}
 
 
 @dataclass(frozen=True)
 class Kind:
     adapter: str  # module:class
     choices: tuple[tuple[str, ...], ...]  # at most one option from each group
-    packages: tuple[str, ...] = field(default=())  # beyond the course's own
-    vendor: bool = False  # runs in its own process, and needs an NVIDIA GPU
+    vendor_module: str | None = None  # a vendor's engine runs in its own process, and needs an NVIDIA GPU
+    cpu_only: bool = False
 
 
 KINDS = {
     "hf": Kind("hf:HuggingFace", (FLOATS, ("compile",))),
     "mini": Kind("mini:Mini", (FLOATS,)),
-    "turbomind": Kind("turbomind:TurboMind", (("bf16", "fp16"), ("fp8", "awq")), ("lmdeploy",), vendor=True),
+    "onnx": Kind("onnx:Onnx", (("fp32",), ("int8",)), cpu_only=True),
+    "turbomind": Kind("turbomind:TurboMind", (("bf16", "fp16"), ("fp8", "awq")), "lmdeploy"),
+    "tensorrt-llm": Kind("tensorrt_llm:TensorRtLlm", (("bf16", "fp16"), ("fp8", "awq")), "tensorrt_llm"),
 }
 
 

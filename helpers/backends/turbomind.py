@@ -12,7 +12,7 @@ from lmdeploy import GenerationConfig, TurbomindEngineConfig, turbomind
 
 from helpers.backends.checkpoints import rounded_checkpoint
 from helpers.backends.protocol import MAX_BATCH, Capacity, Details, Job, Take
-from helpers.backends.sizes import Sizes
+from helpers.backends.sizes import Sizes, head_size
 from helpers.backends.spec import Spec
 from helpers.errors import CourseError, first_line
 from helpers.machine import free_memory
@@ -31,6 +31,10 @@ class TurboMind:
         if stored_as and stored_as != spec.quantization:
             raise CourseError(f"This checkpoint is stored as {stored_as}: name that format, as in turbomind+awq.")
         rounding = spec.quantization if not stored_as else None
+        if spec.quantization == "fp8" and head_size(config) == 64 and config.num_key_value_heads % 4:
+            raise CourseError(
+                "LMDeploy's fp8 loader needs KV heads of size 64 to come in fours: use +awq or another model."
+            )
         if rounding:
             folder = rounded_checkpoint(folder, rounding)
         convert_s = time.perf_counter() - started

@@ -1,5 +1,3 @@
-"""A plausible wrong answer to every exercise, written apart from its checker, and words that must name it."""
-
 import statistics
 
 import torch
