@@ -77,6 +77,39 @@ def bench(arguments: argparse.Namespace) -> None:
     results.require_agreement(run)
 
 
+def serve(arguments: argparse.Namespace) -> None:
+    from helpers.backends import LoadedEngine, Model, runnable
+    from helpers.service.server import listening, open_port
+    from helpers.service.worker import Worker, capacity_for
+
+    spec = runnable(arguments.engine)
+    with open_port(arguments.port) as listener:  # before the wait for the model, in case it is taken
+        model = Model(arguments.model)
+        capacity = capacity_for(spec, model, arguments.max_length, arguments.concurrency)
+        with LoadedEngine(spec, model, capacity) as engine, contextlib.suppress(KeyboardInterrupt):
+            worker = Worker(engine, capacity, arguments.queue)
+            with listening(worker, listener, arguments.interval) as url:
+                limits = f"{capacity.requests} requests at once, of up to {capacity.length:,} tokens"
+                print(f"Serving {model.name} on {spec.text} at {url} ({limits}). Ctrl+C stops it.", flush=True)
+                worker.run()
+
+
+def load(arguments: argparse.Namespace) -> None:
+    from helpers.backends import load_engine
+    from helpers.measure.results import save
+    from helpers.paths import results_folder
+    from helpers.service.load import FOLDER, curve_capacity, curve_table, load_curve
+
+    size, folder = "quick" if arguments.quick else "full", (arguments.output or results_folder()) / FOLDER
+    capacity = curve_capacity(arguments.clients, size)
+    folder.mkdir(parents=True, exist_ok=True)  # better refused now than after the timing
+    with load_engine(arguments.engine, arguments.model, capacity) as engine:
+        rounds = arguments.rounds or (7 if engine.device == "cpu" and not arguments.quick else 3)
+        curve = load_curve(engine, arguments.clients, size, rounds, arguments.note)
+        print(f"Saved to {save(curve, folder)}", file=sys.stderr)
+    print(curve_table(curve).to_string())
+
+
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise CourseError(f"{message[0].upper()}{message[1:]}: see `{self.prog} --help`.")
@@ -86,6 +119,19 @@ def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
     return int(text)
+
+
+def counts(text: str) -> list[int]:
+    return [count(part.strip()) for part in text.split(",")]
+
+
+def add_recording_options(sub: argparse.ArgumentParser, output_help: str) -> None:
+    sub.add_argument("--quick", action="store_true", help="use the lessons' smaller sizes")
+    sub.add_argument(
+        "--rounds", type=count, metavar="N", help="timed rounds (default: 7 on a CPU at full size, else 3)"
+    )
+    sub.add_argument("--note", default="", help="a remark to store with the results")
+    sub.add_argument("--output", type=Path, metavar="FOLDER", help=output_help)
 
 
 def parser() -> Parser:
@@ -120,17 +166,26 @@ def parser() -> Parser:
 
     sub = command(bench, "race engines, separated by commas; the first is the baseline", runs_model=True)
     source = sub.add_mutually_exclusive_group(required=True)
-    source.add_argument("--workload", help="chat, batch, long, mixed, essays or edit; several with commas")
+    source.add_argument(
+        "--workload",
+        help="chat, batch, long, mixed, essays or edit; albert-short or albert-ragged; several with commas",
+    )
     source.add_argument("--prompts", type=Path, metavar="FILE", help="a text, CSV or JSON Lines file")
     sub.add_argument("--max-new-tokens", type=count, metavar="N", help="reply length for --prompts (default: 128)")
     sub.add_argument("--concurrency", type=count, metavar="N", help="prompts in flight at once (default: 32)")
-    sub.add_argument("--quick", action="store_true", help="use the lessons' smaller sizes")
-    sub.add_argument(
-        "--rounds", type=count, metavar="N", help="timed rounds (default: 7 on a CPU at full size, else 3)"
-    )
-    sub.add_argument("--note", default="", help="a remark to store with the results")
-    sub.add_argument("--output", type=Path, metavar="FOLDER", help="where to save the results file")
+    add_recording_options(sub, "where to save the results file")
     sub.add_argument("--json", action="store_true", help="print the results as JSON")
+
+    sub = command(serve, "answer OpenAI-style chat requests on this machine's loopback address", runs_model=True)
+    sub.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes any free one")
+    sub.add_argument("--max-length", type=count, default=2048, metavar="N", help="prompt plus reply (default: 2048)")
+    sub.add_argument("--concurrency", type=count, metavar="N", help="replies at once, up to 32 (default: what fits)")
+    sub.add_argument("--queue", type=count, default=64, metavar="N", help="requests that may wait (default: 64)")
+    sub.add_argument("--interval", type=count, default=1, metavar="N", help="tokens per streamed chunk (default: 1)")
+
+    sub = command(load, "measure the server under load, beside the engine alone", runs_model=True)
+    sub.add_argument("--clients", type=counts, default="1,4,16,32", metavar="N,N", help="default: 1,4,16,32")
+    add_recording_options(sub, "save the curve in FOLDER/load")
     return tps
 
 

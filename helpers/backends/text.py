@@ -1,5 +1,6 @@
 """Turn a stream of tokens into a stream of text."""
 
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -33,3 +34,11 @@ class TextStream:
 
 def decode(tokenizer: Any, tokens: list[int]) -> str:
     return tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def safe_length(text: str, stops: Sequence[str]) -> int:
+    """How much of `text` can be sent: up to where a stop string begins, or may yet turn out to."""
+    for start in range(len(text)):
+        if any(stop.startswith(text[start : start + len(stop)]) for stop in stops):
+            return start
+    return len(text)
