@@ -32,7 +32,7 @@ SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 def random_model(name: str) -> Path:
     if name not in SHAPES:
         raise CourseError(f"There is no model '{name}': choose from {', '.join(SHAPES)}.")
-    return built_once(f"models/{name.replace(':', '-')}-v1", lambda folder: _write(folder, *SHAPES[name]))
+    return built_once(f"models/{name.replace(':', '-')}-v2", lambda folder: _write(folder, *SHAPES[name]))
 
 
 def _write(
@@ -55,6 +55,7 @@ def _write(
         dtype="bfloat16",
         bos_token_id=1,
         eos_token_id=2,
+        random_weights=True,
     )
     config.save_pretrained(folder)
     _tokenizer(vocabulary).save_pretrained(folder)

@@ -1,5 +1,12 @@
+import os
+
 import pytest
 import torch
+
+# Triton reads this once, when it is first imported, which transformers may do.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
 import transformers
 
 from helpers.backends import Model

@@ -11,7 +11,7 @@ from helpers.mini.cache import StaticCache
 from helpers.mini.config import UnsupportedModel
 from helpers.mini.cpu import CpuLinear
 from helpers.mini.generate import all_logits, generate, step
-from helpers.mini.sampling import Sampler
+from helpers.mini.sampling import Sampler, choose
 from helpers.mini.weights import load_decoder
 from helpers.paths import PACKAGE
 
@@ -90,8 +90,7 @@ def test_every_cpu_product_matches_float64(dtype, shape, outputs):
 def test_sampling_follows_hugging_faces_distribution(temperature, top_p):
     logits = torch.randn(12, generator=torch.Generator().manual_seed(1))
     expected = TopPLogitsWarper(top_p)(None, TemperatureLogitsWarper(temperature)(None, logits[None]))[0].softmax(-1)
-    sampler = Sampler(temperature, top_p, seed=0)
-    counts = Counter(int(sampler(logits)) for _ in range(4000))
+    counts = Counter(choose(logits.expand(4000, -1), [Sampler(temperature, top_p, seed=0)] * 4000).tolist())
     assert set(counts) == set(expected.nonzero().flatten().tolist())
     assert max(abs(counts[token] / 4000 - share) for token, share in enumerate(expected)) < 0.025
 

@@ -1,12 +1,18 @@
 import json
+import math
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from helpers.backends.checkpoints import rounded_checkpoint, write_rounded
+from helpers.backends import Model, load_engine
+from helpers.backends.checkpoints import rounded_checkpoint
 from helpers.errors import CourseError
+from helpers.measure.agreement import Reference, evaluation_tokens
 from helpers.mini import rounding
+from helpers.mini.calibrate import awq_factors
+from helpers.mini.quantized import CpuQuantizedLinear, PackedLinear
+from helpers.models import CPU_MODEL
 
 
 def read_awq(packed):
@@ -50,6 +56,44 @@ def test_checkpoints_read_back_by_the_published_layout(tiny, file_format, tolera
     assert json.loads((folder / "config.json").read_text())["quantization_config"]["quant_method"] == file_format
 
 
-def test_a_width_that_does_not_divide_is_refused(save_model, tmp_path):
+def test_a_width_that_does_not_divide_is_refused(save_model):
     with pytest.raises(CourseError, match="multiples of 128"):
-        write_rounded(save_model("llama")[1], tmp_path, "awq")
+        rounded_checkpoint(save_model("llama")[1], "awq")
+
+
+@pytest.mark.parametrize("layer", [PackedLinear, CpuQuantizedLinear])
+@pytest.mark.parametrize("count", [1, 5, 40])
+@pytest.mark.parametrize(("bits", "group", "outputs"), [(8, 0, 19), (4, 64, 48), (4, 128, 80)])
+def test_quantized_layers_multiply_by_the_restored_matrix(layer, count, bits, group, outputs):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(1, count, 384), torch.randn(outputs, 384), torch.randn(outputs)
+    rounded = rounding.round_rows(weight) if bits == 8 else rounding.round_to_groups(weight, 4, group)
+    restored = rounding.restore_groups(*rounded)
+    expected = x @ restored.T + bias
+    assert (layer(rounded, bits, bias)(x) - expected).norm() < 0.01 * expected.norm()
+    assert (restored - weight).norm() < {8: 0.01, 4: 0.11}[bits] * weight.norm()
+
+
+@pytest.mark.parametrize(("layout", "settings"), [("llama", {"attention_bias": True, "mlp_bias": True}), ("qwen3", {})])
+def test_scaling_alone_leaves_the_model_the_same(save_model, layout, settings):
+    model, folder = save_model(layout, **settings)
+    tokens = torch.randint(300, (2, 20))
+    before, factors = model(tokens).logits, awq_factors(folder, tokens, "cpu")
+    for name, weight in model.named_parameters():
+        for factor in factors.get(name, []):
+            assert factor.std() > 0.01
+            weight *= factor
+    torch.testing.assert_close(model(tokens).logits, before, atol=1e-3, rtol=1e-3)
+
+
+def test_quality_on_real_weights():
+    model = Model(CPU_MODEL)
+    tokens, reference = evaluation_tokens(model), Reference(model.folder)
+    exact = reference.perplexity(tokens)
+    for name, weight in reference.model.named_parameters():
+        if name.endswith("_proj.weight"):
+            weight.data = rounding.restore_groups(*rounding.round_to_groups(weight.data, 4, 64))
+    plain = reference.perplexity(tokens)
+    with load_engine("mini+int8", CPU_MODEL) as int8, load_engine("mini+int4", CPU_MODEL) as int4:
+        assert math.exp(int8.engine.loss(tokens)) == pytest.approx(exact, rel=0.01)
+        assert math.exp(int4.engine.loss(tokens)) - exact < 0.6 * (plain - exact)

@@ -48,8 +48,9 @@ class Sizes:
         tables = ("embed_tokens.weight", "tok_embeddings.weight", "wte.weight", "lm_head.weight", "output.weight")
         others = sum(count for name, count in counts.items() if not name.endswith(tables)) - matrices
         matrix_bytes = QUANTIZED_BITS[spec.quantization] / 8 if spec.quantization else float_bytes
-        read = round(matrices * matrix_bytes + (others + table) * float_bytes)
-        unread = 0 if config.tie_word_embeddings else table * float_bytes
+        head_bytes = 1 if spec.quantization in ("int8", "int4") else float_bytes  # vendors leave it in floats
+        read = round(matrices * matrix_bytes + table * head_bytes + others * float_bytes)
+        unread = 0 if config.tie_word_embeddings and head_bytes > 1 else table * float_bytes
         return cls(read + unread, read, round(kv_bytes_per_token(config, float_bytes)))
 
     def memory(self, capacity: Capacity) -> int:

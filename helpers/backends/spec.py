@@ -19,7 +19,7 @@ class Kind:
 
 KINDS = {
     "hf": Kind("hf:HuggingFace", (FLOATS, ("compile",))),
-    "mini": Kind("mini:Mini", (FLOATS,)),
+    "mini": Kind("mini:Mini", (FLOATS, ("int8", "int4"), ("eager", "kernels"))),
     "onnx": Kind("onnx:Onnx", (("fp32",), ("int8",)), cpu_only=True),
     "turbomind": Kind("turbomind:TurboMind", (("bf16", "fp16"), ("fp8", "awq")), "lmdeploy"),
     "tensorrt-llm": Kind("tensorrt_llm:TensorRtLlm", (("bf16", "fp16"), ("fp8", "awq")), "tensorrt_llm"),

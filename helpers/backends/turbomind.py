@@ -10,7 +10,7 @@ from typing import Any
 import lmdeploy
 from lmdeploy import GenerationConfig, TurbomindEngineConfig, turbomind
 
-from helpers.backends.checkpoints import rounded_checkpoint
+from helpers.backends.checkpoints import checkpoint_as
 from helpers.backends.protocol import MAX_BATCH, Capacity, Details, Job, Take
 from helpers.backends.sizes import Sizes, head_size
 from helpers.backends.spec import Spec
@@ -27,16 +27,11 @@ class TurboMind:
         config = load_config(folder)
         _refuse_fallback(folder, config)
         sizes, started = Sizes.of(spec, folder, "cuda"), time.perf_counter()
-        stored_as = (getattr(config, "quantization_config", None) or {}).get("quant_method")
-        if stored_as and stored_as != spec.quantization:
-            raise CourseError(f"This checkpoint is stored as {stored_as}: name that format, as in turbomind+awq.")
-        rounding = spec.quantization if not stored_as else None
         if spec.quantization == "fp8" and head_size(config) == 64 and config.num_key_value_heads % 4:
             raise CourseError(
                 "LMDeploy's fp8 loader needs KV heads of size 64 to come in fours: use +awq or another model."
             )
-        if rounding:
-            folder = rounded_checkpoint(folder, rounding)
+        folder, note = checkpoint_as(folder, spec.quantization)
         convert_s = time.perf_counter() - started
 
         # The default share is 80% of free memory, which would leave no room for the engines it races.
@@ -58,7 +53,7 @@ class TurboMind:
             dtype={long: short for short, long in DTYPE_NAMES.items()}[self.engine.engine_config.dtype],
             versions={"lmdeploy": lmdeploy.__version__},
             convert_s=convert_s,
-            note="weights rounded to nearest, without calibration" if rounding else "",
+            note=note,
         )
 
     def run(self, take: Take) -> None:

@@ -1,4 +1,8 @@
 """The course's own engine. It imports nothing from the rest of `helpers`.
 
-Read it in this order: config, model, cache, weights, sampling, generate.
+Read it in this order:
+    the model       config, model, cache, weights, sampling, generate
+    fewer bits      rounding, calibrate, quantized
+    many users      blocks, scheduler, paged
+    the GPU         kernels/, graphed
 """

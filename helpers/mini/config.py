@@ -47,14 +47,17 @@ class Config:
 def _refuse_unsupported(hf: Any) -> None:
     rope = getattr(hf, "rope_scaling", None) or {}
     rope_type = rope.get("rope_type", rope.get("type", "default"))
+    stored = getattr(hf, "quantization_config", None)
     if hf.model_type not in LAYOUTS:
         problem = f"the {hf.model_type} layout, only {', '.join(LAYOUTS)}"
     elif hf.hidden_act != "silu":
         problem = f"the {hf.hidden_act} activation, only silu"
     elif rope_type not in ROPE_TYPES:
         problem = f"{rope_type} RoPE scaling, only {', '.join(ROPE_TYPES)}"
-    elif getattr(hf, "quantization_config", None):
-        problem = "checkpoints that are already quantized"
+    elif stored and (stored.get("quant_method"), stored.get("version"), stored.get("bits")) != ("awq", "gemm", 4):
+        problem = "this quantized format, only 4-bit AWQ (gemm)"
+    elif stored and stored.get("group_size") not in (64, 128):
+        problem = f"groups of {stored.get('group_size')}, only 64 and 128"
     else:
         return
     raise UnsupportedModel(f"mini does not run {problem}: choose another model, or the engine hf.")

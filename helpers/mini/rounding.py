@@ -6,8 +6,10 @@ from torch import Tensor
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # which of eight columns each 4-bit slot holds, lowest bits first
 FP8_MAX = 448.0
 
+Rounded = tuple[Tensor, Tensor, Tensor]  # codes, scales and zeros
 
-def round_to_groups(weight: Tensor, bits: int = 4, group: int = 128) -> tuple[Tensor, Tensor, Tensor]:
+
+def round_to_groups(weight: Tensor, bits: int = 4, group: int = 128) -> Rounded:
     """Codes [out, in], and a scale and a zero [out, in / group], with weight ≈ (code - zero) * scale."""
     top = 2**bits - 1
     groups = weight.float().unflatten(1, (-1, group))
@@ -17,6 +19,14 @@ def round_to_groups(weight: Tensor, bits: int = 4, group: int = 128) -> tuple[Te
     zeros = (-low / scales).round().clamp(0, top)
     codes = ((groups / scales[..., None]).round() + zeros[..., None]).clamp(0, top)
     return codes.flatten(1).to(torch.uint8), scales, zeros.to(torch.uint8)
+
+
+def round_rows(weight: Tensor) -> Rounded:
+    """8-bit codes with one scale to a row, centred on 128: with 256 levels, a whole row can share its range."""
+    # A scale that both 16-bit types hold exactly. 126 leaves room for that rounding.
+    scales = (weight.abs().amax(1, keepdim=True).float() / 126).bfloat16().half().float().clamp(min=2**-24)
+    codes = (weight / scales).round_().clamp_(-127, 127).add_(128).to(torch.uint8)
+    return codes, scales, torch.full_like(scales, 128, dtype=torch.uint8)
 
 
 def restore_groups(codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
@@ -34,8 +44,8 @@ def pack_awq(codes: Tensor) -> Tensor:
 def unpack_awq(packed: Tensor) -> Tensor:
     """int32 [rows, columns / 8] as 4-bit codes [rows, columns]."""
     order = [0, 2, 4, 6, 1, 3, 5, 7]
-    columns = [(packed >> 4 * order.index(column)) & 0xF for column in range(8)]
-    return torch.stack(columns, dim=-1).flatten(-2).to(torch.uint8)
+    columns = [((packed >> 4 * order.index(column)) & 0xF).to(torch.uint8) for column in range(8)]
+    return torch.stack(columns, dim=-1).flatten(-2)
 
 
 def round_to_fp8(weight: Tensor, block: int = 128) -> tuple[Tensor, Tensor]:

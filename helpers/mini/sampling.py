@@ -6,17 +6,6 @@ import torch
 from torch import Tensor
 
 
-def probabilities(logits: Tensor, temperature: float, top_p: float) -> Tensor:
-    """The distribution to draw from: the likeliest tokens that together reach `top_p`, renormalised."""
-    logits = logits.float()
-    probs = ((logits - logits.amax(-1, keepdim=True)) / max(temperature, 1e-6)).softmax(-1)
-    if top_p >= 1:
-        return probs
-    ranked, order = probs.sort(-1, descending=True)
-    ranked[ranked.cumsum(-1) - ranked >= top_p] = 0
-    return probs.scatter(-1, order, ranked / ranked.sum(-1, keepdim=True))
-
-
 class Sampler:
     """One per request, with its own random numbers, so a reply does not depend on the rest of the batch."""
 
@@ -24,16 +13,25 @@ class Sampler:
         self.temperature, self.top_p = temperature, top_p
         self.random = random.Random(seed)
 
-    def __call__(self, logits: Tensor) -> Tensor:
-        """One token for logits [vocabulary]."""
-        if self.temperature == 0:
-            return logits.argmax()
-        cumulative = probabilities(logits, self.temperature, self.top_p).cumsum(-1)
-        return torch.searchsorted(cumulative, cumulative[-1] * (1 - self.random.random()))
+    def draw(self) -> tuple[float, float, float]:
+        """The settings for one token: temperature, top_p, and a random number in (0, 1]. Greedy keeps one token."""
+        return self.temperature, self.top_p if self.temperature else 0.0, 1 - self.random.random()
+
+
+def sample(logits: Tensor, temperature: Tensor, top_p: Tensor, chance: Tensor) -> Tensor:
+    """One token [B] from each row of logits, among the likeliest that together reach `top_p`.
+
+    It never branches on a value, so it can be part of a CUDA graph.
+    """
+    ranked, order = logits.sort(dim=-1, descending=True, stable=True)
+    cumulative = (ranked.float() / temperature[:, None].clamp(min=1e-6)).softmax(-1).cumsum(-1)
+    last = logits.shape[-1] - 1
+    kept = cumulative.gather(-1, torch.searchsorted(cumulative, top_p[:, None].contiguous()).clamp(max=last))
+    return order.gather(-1, torch.searchsorted(cumulative, chance[:, None] * kept).clamp(max=last))[:, 0]
 
 
 def choose(logits: Tensor, samplers: list[Sampler]) -> Tensor:
     """One token [B] for each row of logits [B, vocabulary]."""
-    if all(sampler.temperature == 0 for sampler in samplers):
+    if not any(sampler.temperature for sampler in samplers):
         return logits.argmax(-1)
-    return torch.stack([sampler(row) for sampler, row in zip(samplers, logits, strict=True)])
+    return sample(logits, *torch.tensor([sampler.draw() for sampler in samplers], device=logits.device).T)

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 from helpers.mini.config import Config, UnsupportedModel
 from helpers.mini.cpu import CpuLinear
 from helpers.mini.model import Block, Decoder, HeadNorm, Linear, Norm
+from helpers.mini.quantized import SPAN, CpuQuantizedLinear, PackedLinear
+from helpers.mini.rounding import Rounded, round_rows, unpack_awq
 
 
 def shard_files(folder: Path) -> list[Path]:
@@ -23,28 +25,47 @@ def shard_files(folder: Path) -> list[Path]:
 class Checkpoint:
     """Reads one tensor at a time, so loading needs little more memory than the model."""
 
-    def __init__(self, folder: Path, device: str, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+    def __init__(self, folder: Path, device: str, dtype: torch.dtype, int8: bool = False) -> None:
+        self.device, self.dtype, self.int8 = device, dtype, int8
         self.file_of: dict[str, Path] = {}
         for path in shard_files(folder):
             with safe_open(path, "pt") as shard:
                 self.file_of.update(dict.fromkeys(shard.keys(), path))
 
-    def read(self, name: str) -> Tensor:
+    def stored(self, name: str) -> Tensor:
         if name not in self.file_of:
             raise UnsupportedModel(f"The checkpoint has no {name}: save a whole causal language model.")
         with safe_open(self.file_of[name], "pt") as shard:
-            return shard.get_tensor(name).to(self.device, self.dtype, copy=True)
+            return shard.get_tensor(name).to(self.device, copy=True)
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+    def read(self, name: str) -> Tensor:
+        return self.stored(name).to(self.dtype)
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> nn.Module:
+        if self.int8:
+            slabs = zip(*map(round_rows, weight.split(4096)), strict=True)  # in slabs, to bound the fp32 copies
+            codes, scales, zeros = map(torch.cat, slabs)
+            return self.quantized((codes, scales, zeros), 8, bias)
         return (CpuLinear if self.device == "cpu" else Linear)(weight, bias)
 
-    def fused(self, prefix: str, *names: str) -> Linear:
+    def quantized(self, rounded: Rounded, bits: int, bias: Tensor | None) -> nn.Module:
+        outputs, inputs = rounded[0].shape
+        if inputs % SPAN or (bits == 4 and outputs % 16):
+            raise UnsupportedModel(f"mini cannot quantize a matrix of {outputs} x {inputs}: run this model in floats.")
+        return (CpuQuantizedLinear if self.device == "cpu" else PackedLinear)(rounded, bits, bias)
+
+    def fused(self, prefix: str, *names: str) -> nn.Module:
         """Matrices that read the same input, stacked into one."""
-        weight = torch.cat([self.read(f"{prefix}.{name}_proj.weight") for name in names])
-        biases = [f"{prefix}.{name}_proj.bias" for name in names]
-        has_bias = biases[0] in self.file_of
-        return self.linear(weight, torch.cat([self.read(name) for name in biases]) if has_bias else None)
+
+        def stacked(part: str, dim: int = 0) -> Tensor:
+            return torch.cat([self.stored(f"{prefix}.{name}_proj.{part}") for name in names], dim)
+
+        first = f"{prefix}.{names[0]}_proj"
+        bias = stacked("bias").to(self.dtype) if f"{first}.bias" in self.file_of else None
+        if f"{first}.qweight" not in self.file_of:
+            return self.linear(stacked("weight").to(self.dtype), bias)
+        codes, zeros = (unpack_awq(stacked(part, 1)).T.contiguous() for part in ("qweight", "qzeros"))  # AWQ's format
+        return self.quantized((codes, stacked("scales", 1).T.float().contiguous(), zeros), 4, bias)
 
 
 def load_block(checkpoint: Checkpoint, config: Config, index: int) -> Block:
@@ -74,15 +95,18 @@ def rope_frequencies(hf_config: Any) -> tuple[Tensor, float]:
     return rotary.inv_freq.float(), float(rotary.attention_scaling)
 
 
-def load_decoder(folder: Path, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Decoder:
+def load_decoder(
+    folder: Path, device: str = "cpu", dtype: torch.dtype = torch.float32, int8: bool = False, layers: int | None = None
+) -> Decoder:
+    """`int8` rounds every float matrix to 8 bits: all of them, or only the output head of an AWQ checkpoint."""
     from transformers import AutoConfig
 
     hf_config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config = Config.from_hf(hf_config)
-    checkpoint = Checkpoint(folder, device, dtype)
+    checkpoint = Checkpoint(folder, device, dtype, int8)
     embedding = checkpoint.read("model.embed_tokens.weight")
     head = checkpoint.linear(embedding if hf_config.tie_word_embeddings else checkpoint.read("lm_head.weight"))
-    blocks = [load_block(checkpoint, config, index) for index in range(config.layers)]
+    blocks = [load_block(checkpoint, config, index) for index in range(config.layers)[:layers]]
     norm = Norm(checkpoint.read("model.norm.weight"), config.norm_eps)
     frequencies, rope_gain = rope_frequencies(hf_config)
     return Decoder(config, embedding, blocks, norm, head, frequencies.to(device), rope_gain)

@@ -1,0 +1,145 @@
+"""Run a scheduler's steps on an NVIDIA GPU: Triton kernels, recorded in CUDA graphs, with sampling on the device."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from helpers.mini.blocks import BLOCK, blocks_for
+from helpers.mini.kernels.attention import Layout, attend, tile_queries
+from helpers.mini.kernels.matmul import project
+from helpers.mini.model import Decoder
+from helpers.mini.paged import EagerRunner
+from helpers.mini.sampling import sample
+from helpers.mini.scheduler import Chunk, Sequence, Tokens
+
+# A graph has fixed shapes, so a step is padded to the next of these sizes. A larger one outlasts its launches anyway.
+GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512)
+ON_DEVICE = -1  # stands for the sequence's newest token, which the host may not have seen yet
+
+
+class Shape(NamedTuple):
+    tokens: int
+    tiles: int
+    answers: int
+    decoding: bool
+    sampling: bool
+
+
+class GraphRunner(EagerRunner):
+    runs_ahead = True
+
+    def __init__(self, model: Decoder, blocks: int, seats: int = 32, graphs: bool = True) -> None:
+        self.device, self.use_graphs = model.embedding.device, graphs
+        super().__init__(model, blocks, seats)
+
+    def allocate(self, blocks: int) -> None:
+        self.graphs: dict[Shape, tuple[Any, Tensor, Tensor]] = {}  # each with its input and its output
+        self.memory_pool = torch.cuda.graph_pool_handle() if self.use_graphs else None
+        super().allocate(blocks + 1)  # padding goes to one more block, and one more seat
+        self.blocks, width = blocks, min(blocks, blocks_for(self.model.config.context))
+        self.tables = torch.full((self.seats + 1, width), blocks, dtype=torch.int32, device=self.device)
+        self.newest = torch.zeros(self.seats + 1, dtype=torch.int32, device=self.device)
+        self.seated: dict[int, Sequence] = {}
+        cos, signed_sin = self.model.rope(torch.arange(width * BLOCK, device=self.device))
+        self.rope = cos[:, 0], signed_sin[:, 0]
+
+    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+        """What `Block.forward` does, layer by layer, with the small operations folded into the large ones."""
+        config = self.model.config
+        blocks: Any = self.model.blocks
+        for block, keys, values, window in zip(blocks, self.keys, self.values, config.windows, strict=True):
+            qkv = project(x, block.qkv, norm=block.attention_norm)
+            mixed = attend(qkv, keys, values, self.rope, block.qk_norm, layout, config, window)
+            x = project(mixed, block.out, residual=x)
+            hidden = project(x, block.gate_up, norm=block.ffn_norm, gated=True)
+            x = project(hidden, block.down, residual=x)
+        return x
+
+    def run_step(self, shape: Shape, numbers: Tensor) -> Tensor:
+        """A whole step, from the numbers that `describe` lists to the chosen tokens, with no word to the host."""
+        sizes = [_aligned(size) for size in [shape.tokens] * 3 + [2 * shape.tiles] + [shape.answers] * 5]
+        tokens, positions, seats, tiles, lasts, answer_seats, *settings = numbers.split(sizes)
+        tokens, answer_seats = tokens[: shape.tokens], answer_seats[: shape.answers]
+        tokens = torch.where(tokens == ON_DEVICE, self.newest.index_select(0, seats[: shape.tokens]), tokens)
+        layout = Layout(positions, seats, tiles[: 2 * shape.tiles].view(-1, 2), self.tables, shape.decoding)
+        hidden = self.forward(F.embedding(tokens, self.model.embedding), layout)
+        logits = project(hidden.index_select(0, lasts[: shape.answers]), self.model.head, norm=self.model.norm)  # type: ignore[arg-type]
+        if shape.sampling:
+            chosen = sample(logits, *(each[: shape.answers].view(torch.float32) for each in settings)).int()
+        else:
+            chosen = logits.argmax(-1).int()
+        self.newest[answer_seats] = chosen
+        return chosen
+
+    def describe(self, chunks: list[Chunk]) -> tuple[Shape, Tensor]:
+        """Everything that changes from step to step, as one list of int32 for one copy to the device."""
+        config, decoding = self.model.config, all(chunk.count == 1 for chunk in chunks)
+        per_tile = tile_queries(config, decoding, self.model.embedding.itemsize) * config.kv_heads // config.heads
+        tokens, positions, seats, tiles, lasts, answers = [], [], [], [], [], []  # type: ignore[var-annotated]
+        for chunk in chunks:
+            sequence, start, count = chunk
+            for offset in range(0, count, per_tile):
+                tiles += [len(tokens) + offset, min(per_tile, count - offset)]
+            tokens += sequence.prompt[start : start + count] or [ON_DEVICE]
+            positions += range(start, start + count)
+            seats += [sequence.seat] * count
+            if chunk.gives_token:
+                lasts.append(len(tokens) - 1)
+                answers.append(sequence)
+        size = next((size for size in GRAPH_SIZES if size >= len(tokens)), len(tokens))
+        most = size if decoding else 1 if len(chunks) == 1 else self.seats  # sequences that this shape can hold
+        sampling = any(sequence.sampler.temperature for sequence in answers)
+        shape = Shape(size, most if decoding else size // per_tile + most, most, decoding, sampling)
+        draws = torch.tensor([sequence.sampler.draw() for sequence in answers] or [(0.0, 1.0, 1.0)])
+        numbers = _padded(tokens, size) + _padded(positions, size) + _padded(seats, size, self.seats)
+        numbers += _padded(tiles, 2 * shape.tiles) + _padded(lasts, most)
+        numbers += _padded([sequence.seat for sequence in answers], most, self.seats)
+        for setting in draws.view(torch.int32).T.tolist():
+            numbers += _padded(setting, most)
+        return shape, self._on_host(numbers)
+
+    @torch.inference_mode()
+    def start(self, chunks: list[Chunk]) -> Tokens:
+        for sequence, _, _ in chunks:
+            if self.seated.get(sequence.seat) is not sequence:
+                self.seated[sequence.seat] = sequence
+                self.tables[sequence.seat, : len(sequence.table)].copy_(
+                    self._on_host(sequence.table), non_blocking=True
+                )
+        shape, numbers = self.describe(chunks)
+        if shape in self.graphs:
+            graph, inputs, chosen = self.graphs[shape]
+            inputs.copy_(numbers, non_blocking=True)
+            graph.replay()
+        else:
+            inputs = numbers.to(self.device, non_blocking=True)
+            chosen = self.run_step(shape, inputs)  # this also compiles the kernels, which a recording cannot
+            if self.use_graphs and shape.tokens in GRAPH_SIZES:
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, pool=self.memory_pool, capture_error_mode="thread_local"):
+                    self.graphs[shape] = graph, inputs, self.run_step(shape, inputs)
+        return _fetch(chosen[: sum(chunk.gives_token for chunk in chunks)])
+
+    def _on_host(self, numbers: list[int]) -> Tensor:
+        return torch.tensor(numbers, dtype=torch.int32, pin_memory=self.device.type == "cuda")
+
+
+def _aligned(size: int) -> int:
+    """A multiple of 16 bytes, because Triton compiles a kernel again for a pointer that is not."""
+    return -(-size // 4) * 4
+
+
+def _padded(numbers: list[int], size: int, filler: int = 0) -> list[int]:
+    return numbers + [filler] * (_aligned(size) - len(numbers))
+
+
+def _fetch(chosen: Tensor) -> Callable[[], list[int]]:
+    """Start a copy to the host. The function returned waits for that copy, and not for any later step."""
+    if not chosen.is_cuda:  # under Triton's interpreter
+        return chosen.tolist
+    copy, copied = chosen.to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record()
+    return lambda: copied.synchronize() or copy.tolist()

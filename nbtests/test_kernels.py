@@ -1,0 +1,125 @@
+"""Each Triton kernel against fp32 PyTorch: on the GPU if there is one, and otherwise in Triton's interpreter."""
+
+import random
+from importlib.util import find_spec
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+if not find_spec("triton"):
+    pytest.skip("Triton is not installed", allow_module_level=True)
+
+from helpers.mini.blocks import BLOCK
+from helpers.mini.config import Config
+from helpers.mini.graphed import GraphRunner
+from helpers.mini.kernels.attention import Layout, attend, tile_queries
+from helpers.mini.kernels.matmul import project
+from helpers.mini.model import HeadNorm, Linear, Norm
+from helpers.mini.quantized import PackedLinear
+from helpers.mini.rounding import restore_groups, round_rows, round_to_groups
+from helpers.mini.sampling import Sampler, choose
+from helpers.mini.scheduler import Scheduler, Sequence
+from helpers.mini.weights import load_decoder
+
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+# NumPy, which the interpreter runs on, has no bf16.
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 3e-3} | ({torch.bfloat16: 2e-2} if GPU else {})
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+
+
+def assert_near(answer, expected, dtype):
+    assert answer.dtype == dtype and answer.shape == expected.shape
+    assert (answer.float() - expected).abs().max() <= TOLERANCES[dtype] * expected.abs().max()
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("count", [1, 3, 37])
+@pytest.mark.parametrize("extras", ["", "norm bias gated", "bias residual"])
+@pytest.mark.parametrize(
+    ("bits", "group", "inputs"), [(16, 0, 75), (16, 0, 2200), (8, 0, 1216), (4, 64, 192), (4, 128, 4224)]
+)
+def test_projections(dtype, count, extras, bits, group, inputs):
+    torch.manual_seed(inputs + count)
+    outputs = 22
+    x, weight, bias, gain, residual = (
+        torch.randn(shape).to(DEVICE, dtype)
+        for shape in [(count, inputs), (outputs, inputs), outputs, inputs, (count, outputs)]
+    )
+    weight, bias = weight / inputs**0.5, bias if "bias" in extras else None
+    linear = Linear(weight, bias)
+    if bits < 16:
+        rounded = round_rows(weight) if bits == 8 else round_to_groups(weight, 4, group)
+        linear, weight = PackedLinear(rounded, bits, bias), restore_groups(*rounded)
+
+    expected = F.rms_norm(x.float(), [inputs], gain.float(), 0.1) if "norm" in extras else x.float()
+    expected = expected @ weight.float().T + (0 if bias is None else bias)
+    expected = F.silu(expected[:, :11]) * expected[:, 11:] if "gated" in extras else expected
+    expected = expected + residual if "residual" in extras else expected
+    norm = Norm(gain, 0.1) if "norm" in extras else None
+    assert_near(
+        project(x, linear, norm, residual if "residual" in extras else None, "gated" in extras), expected, dtype
+    )
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("steps", [[(0, 1)], [(150, 1), (7, 1), (64, 1)], [(0, 70), (90, 1), (33, 19)]])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "window", "normed"), [(2, 2, 64, None, False), (7, 1, 24, 40, True)]
+)
+def test_attention_over_scattered_blocks(dtype, steps, heads, kv_heads, size, window, normed):
+    torch.manual_seed(0)
+    config, decoding = Config(1, 0, heads, kv_heads, size, 0, 0, 0, 0.01, ()), all(count == 1 for _, count in steps)
+    tables = torch.randperm(30).view(3, 10)
+    slots = (tables[..., None] * BLOCK + torch.arange(BLOCK)).flatten(1)
+    cache = torch.full(
+        (2, 30 * BLOCK, kv_heads, size), torch.nan, dtype=dtype
+    )  # what was never written must not be read
+    turns = torch.polar(torch.ones(160, size // 2), torch.rand(160, size // 2) * 6)
+    gain = 1 + torch.rand(heads + kv_heads, size).to(dtype)
+    per_tile = tile_queries(config, decoding, dtype.itemsize) // (heads // kv_heads)
+    inputs, expected, positions, sequences, tiles = [], [], [], [], []
+    for row, (start, count) in enumerate(steps):
+        cache[:, slots[row, :start]] = past = torch.randn(2, start, kv_heads, size).to(dtype)
+        inputs.append(torch.randn(count, heads + 2 * kv_heads, size).to(dtype))
+        qk, v = inputs[-1].float().split([heads + kv_heads, kv_heads], 1)
+        qk = F.rms_norm(qk, [size], None, 0.01) * gain if normed else qk
+        turned = torch.complex(*qk.chunk(2, -1)) * turns[start : start + count, None]
+        q, k = torch.cat([turned.real, turned.imag], -1).split([heads, kv_heads], 1)
+        k, v = (
+            torch.cat(pair).repeat_interleave(heads // kv_heads, 1) for pair in zip(past.float(), (k, v), strict=True)
+        )
+        age = torch.arange(start, start + count)[:, None] - torch.arange(start + count)
+        scores = torch.einsum("thd,shd->hts", q, k).masked_fill((age < 0) | (age >= (window or 999)), -torch.inf)
+        expected.append(torch.einsum("hts,shd->thd", (scores / size**0.5).softmax(-1), v).flatten(1))
+        tiles += [(len(positions) + at, min(per_tile, count - at)) for at in range(0, count, per_tile)]
+        positions += range(start, start + count)
+        sequences += [row] * count
+
+    layout = Layout(
+        *(torch.as_tensor(each).int().to(DEVICE) for each in (positions, sequences, tiles, tables)), decoding
+    )
+    rope = [torch.cat(pair, -1).to(DEVICE, dtype) for pair in [(turns.real, turns.real), (-turns.imag, turns.imag)]]
+    norm = HeadNorm(gain.to(DEVICE), 0.01) if normed else None
+    answer = attend(torch.cat(inputs).flatten(1).to(DEVICE), *cache.to(DEVICE), rope, norm, layout, config, window)
+    assert_near(answer.cpu(), torch.cat(expected), dtype)
+
+
+@pytest.mark.parametrize(("layout", "settings"), [("qwen2", {}), ("qwen3", {"head_dim": 16})])
+def test_the_graph_runner_gives_hugging_faces_tokens(save_model, layout, settings):
+    reference, folder = save_model(layout, num_hidden_layers=2 if GPU else 1, num_key_value_heads=1, **settings)
+    scheduler = Scheduler(GraphRunner(load_decoder(folder, DEVICE), blocks=6, seats=3, graphs=GPU), step_tokens=24)
+    draw = random.Random(0)
+    shared = draw.choices(range(300), k=18)
+    prompts = [shared + draw.choices(range(300), k=length) for length in (9, 1, 20, 3)] + [[5]]
+    sequences = [
+        scheduler.add(Sequence(prompt, (12 if GPU else 2) + index, Sampler(index % 2, 0.9, seed=index)))
+        for index, prompt in enumerate(prompts)
+    ]
+    while scheduler.busy:
+        scheduler.step()
+    for index, sequence in enumerate(sequences):
+        logits = reference(torch.tensor([sequence.prompt + sequence.reply])).logits[0, len(sequence.prompt) - 1 : -1]
+        assert len(sequence.reply) == sequence.max_new_tokens
+        assert sequence.reply == choose(logits, [Sampler(index % 2, 0.9, seed=index)] * len(logits)).tolist()
