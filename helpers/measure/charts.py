@@ -19,7 +19,16 @@ from helpers.measure.results import HERE, speedup_label
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 PALETTE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#8C8C8C"]
-COLOURS = {"hf": "#8C8C8C", "mini": "#0072B2", "turbomind": "#E69F00"}
+COLOURS = {
+    "hf": "#8C8C8C",
+    "mini": "#0072B2",
+    "turbomind": "#E69F00",
+    "tensorrt-llm": "#009E73",
+    "onnx": "#56B4E9",
+    "turbo": "#D55E00",
+    "openvino": "#DDCC77",  # these two are from Paul Tol's muted palette
+    "packed": "#332288",
+}
 UNITS = {"decode_tokens_per_s": "decode tokens per second", "tokens_per_s": "tokens per second"}
 STYLE: dict[Any, Any] = {
     "figure.figsize": (7.5, 3.2),

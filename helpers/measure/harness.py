@@ -6,11 +6,13 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
 from helpers.backends import LoadedEngine, Model, runnable
+from helpers.backends.encoders import ENCODER_ONLY
 from helpers.backends.protocol import Capacity, Details
 from helpers.backends.sizes import Sizes
 from helpers.backends.spec import Spec
@@ -20,9 +22,11 @@ from helpers.errors import CourseError, explaining_memory
 from helpers.machine import default_device, free_memory, release_memory
 from helpers.measure import results
 from helpers.measure.agreement import Reference, evaluation_tokens, reference_device
+from helpers.measure.encoder_race import measure_encoders
 from helpers.measure.roofline import ceiling, read_bandwidth
 from helpers.measure.timing import Pass, time_pass
-from helpers.measure.workloads import UserPrompts, Workload, check_name, make_workload
+from helpers.measure.turns import take_turns
+from helpers.measure.workloads import ENCODER_SIZES, UserPrompts, Workload, check_name, make_workload
 from helpers.models import is_random
 
 DECODE_WORKLOADS = ("chat", "edit")  # compared by decode rate; the rest by tokens_per_s
@@ -65,6 +69,9 @@ def measure(
     rounds: int | None = None,
     note: str = "",
 ) -> list[dict[str, Any]]:
+    names = {engine.partition("+")[0].strip().lower() for engine in engines}
+    if names & ENCODER_ONLY or any(isinstance(name, str) and name.strip() in ENCODER_SIZES for name in wanted):
+        return measure_encoders(engines, wanted, model_name, quick, rounds, note)
     specs = [runnable(engine) for engine in engines]
     for name in wanted:
         if isinstance(name, str):
@@ -126,16 +133,12 @@ def _run_heat(
             entrant.load_s = time.perf_counter() - started - entrant.details.convert_s
             if entrant.spec.quantization:
                 entrant.perplexity = math.exp(engine.engine.loss(evaluation_tokens(model)))
-            engines.append((entrant, engine))
+            engines.append(engine)
         for workload in workloads:
-            for entrant, engine in engines:
-                say(f"Warming up {entrant.spec.text} on {workload.name}")
-                entrant.warm_ups.append(time_pass(engine, workload))
-                entrant.passes.append([])
-            for number in range(rounds):
-                for entrant, engine in engines[:: -1 if number % 2 else 1]:
-                    say(f"Round {number + 1} of {rounds}: {entrant.spec.text} on {workload.name}")
-                    entrant.passes[-1].append(time_pass(engine, workload))
+            rivals = [(f"{each.spec.text} on {workload.name}", partial(time_pass, each, workload)) for each in engines]
+            for entrant, (warm_up, *passes) in zip(heat, take_turns(rivals, rounds, say), strict=True):
+                entrant.warm_ups.append(warm_up)
+                entrant.passes.append(passes)
 
 
 def _report(entrants: list[Entrant], model: Model, workloads: list[Workload], bandwidth: float) -> list[dict[str, Any]]:

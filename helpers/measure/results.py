@@ -128,23 +128,28 @@ def load_results(source: str | None = None, **wanted: str | list[str]) -> pd.Dat
 
 def table(results: pd.DataFrame) -> pd.DataFrame:
     """The columns that a person reads first."""
-    shown = pd.DataFrame(
-        {
-            "engine": results.engine,
-            "workload": results.workload,
-            "floats": results.dtype,
-            "first token, ms": results.get("ttft_ms"),
-            "decode tokens/s": results.get("decode_tokens_per_s"),
-            "overall tokens/s": results.tokens_per_s,
-            "spread": ((results.fastest - results.slowest) / results.speed).map("{:.0%}".format),
-            "speed-up": [speedup_label(row) for row in results.itertuples()],
-            "top-1": results.top1.map("{:.0%}".format),
-            "worst gap": results.worst_gap.map("{:.3f}".format),
-        }
-    )
+    decoders, encoders = (name in results and results[name].notna().any() for name in ("top1", "max_error"))
+
+    def text(values: pd.Series, form: str) -> pd.Series:
+        return values.map(form.format, na_action="ignore").fillna("")
+
+    shown = pd.DataFrame({"engine": results.engine, "workload": results.workload, "floats": results.dtype})
+    if decoders:
+        shown["first token, ms"], shown["decode tokens/s"] = results.ttft_ms, results.decode_tokens_per_s
+    if encoders:
+        shown["batch, ms"] = text(1000 * results.seconds, "{:,.2f}")
+    shown["overall tokens/s"] = results.tokens_per_s
+    shown["spread"] = text((results.fastest - results.slowest) / results.speed, "{:.0%}")
+    shown["speed-up"] = [speedup_label(row) for row in results.itertuples()]
+    if decoders:
+        shown["top-1"], shown["worst gap"] = text(results.top1, "{:.0%}"), text(results.worst_gap, "{:.3f}")
+    if encoders:
+        shown["largest error"], shown["cosine"] = (
+            text(results.max_error, "{:.0e}"),
+            text(results.token_cosine, "{:.4f}"),
+        )
     if "perplexity" in results and results.perplexity.notna().any():
-        change = results.perplexity / results.reference_perplexity - 1
-        shown["perplexity"] = change.map("{:+.1%}".format, na_action="ignore").fillna("")
+        shown["perplexity"] = text(results.perplexity / results.reference_perplexity - 1, "{:+.1%}")
     return shown.round(1).set_index("engine")
 
 

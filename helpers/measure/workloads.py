@@ -27,6 +27,15 @@ SIZES = {
     "essays": ((8, 0, 256), (2, 0, 24)),
     "edit": ((4, 192, 128), (1, 128, 64)),
 }
+# (texts, shortest, longest) in tokens, evenly spaced, at the same two sizes
+ENCODER_SIZES = {
+    "albert-short": ((2, 4, 4), (2, 4, 4)),
+    "albert-1x40": ((1, 40, 40), (1, 40, 40)),
+    "albert-1x128": ((1, 128, 128), (1, 128, 128)),
+    "albert-8x128": ((8, 128, 128), (2, 128, 128)),
+    "albert-ragged": ((16, 5, 128), (8, 5, 64)),
+    "albert-ragged-256": ((256, 5, 128), (32, 5, 64)),
+}
 MIXED_GAP_S = 0.01  # mean time between arrivals
 
 
@@ -83,7 +92,7 @@ def make_workload(wanted: "str | UserPrompts", model: Model, quick: bool) -> Wor
 
 def check_name(name: str) -> None:
     if name.strip() not in SIZES:
-        raise CourseError(f"There is no workload '{name}': choose from {', '.join(SIZES)}.")
+        raise CourseError(f"There is no workload '{name}': choose from {', '.join(SIZES | ENCODER_SIZES)}.")
 
 
 def _named(name: str, model: Model, quick: bool) -> Workload:

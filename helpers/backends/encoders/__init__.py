@@ -1,0 +1,104 @@
+"""One small adapter per encoder engine. Each takes a padded batch, and gives the sequence and pooled outputs."""
+
+import time
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor
+
+from helpers.albert.packing import Batch
+from helpers.albert.random_model import random_albert
+from helpers.backends.protocol import Details
+from helpers.backends.spec import FLOATS, Kind, Spec
+from helpers.errors import CourseError
+from helpers.machine import default_dtype, dtype_name, release_memory, synchronize
+from helpers.models import is_random, load_config, load_tokenizer, model_folder
+
+ALBERT, RANDOM_ALBERT = "albert/albert-base-v2", "random:albert"
+SORTED = ("sorted",)  # the harness sorts the texts by length, and cuts them into batches with little padding
+ENCODERS = {
+    "hf": Kind("libraries:HuggingFace", (FLOATS, SORTED)),
+    "onnx": Kind("libraries:Onnx", (("fp32",), SORTED), cpu_only=True),
+    "openvino": Kind("libraries:OpenVino", (("fp32", "bf16"), SORTED), cpu_only=True),
+    "turbo": Kind("turbo:Turbo", (("fp32",), ("mkl", "openblas"), SORTED), cpu_only=True),
+    "packed": Kind("libraries:Packed", (FLOATS,)),
+}
+ENCODER_ONLY = {"openvino", "turbo", "packed"}
+Outputs = tuple[Tensor, Tensor]
+
+
+class EncoderModel:
+    def __init__(self, name: str | None = None) -> None:
+        self.name = name or ALBERT
+        fix = f"choose {ALBERT}, {RANDOM_ALBERT} or a model like them"
+        if is_random(self.name) and self.name != RANDOM_ALBERT:
+            raise CourseError(f"'{self.name}' is no ALBERT, which an encoder race needs: {fix}.")
+        self.folder: Path = random_albert() if self.name == RANDOM_ALBERT else model_folder(self.name)
+        self.config = load_config(self.folder)
+        if self.config.model_type != "albert":
+            raise CourseError(f"'{self.name}' is no ALBERT, which an encoder race needs: {fix}.")
+        self.tokenizer = load_tokenizer(self.folder)
+
+    def load(self, **settings: Any) -> Any:
+        import torch
+        from transformers import AlbertModel
+
+        model, report = AlbertModel.from_pretrained(
+            self.folder, dtype=torch.float32, output_loading_info=True, **settings
+        )
+        if missing := sorted(report["missing_keys"]):  # each engine would invent different ones
+            raise CourseError(f"'{self.name}' has no {missing[0]}: choose a checkpoint that was saved with its pooler.")
+        return model.eval().requires_grad_(False)
+
+
+class Encoder:
+    """Use it in a `with` block, which gives back its memory and processes."""
+
+    details: Details
+
+    def __init__(self, spec: Spec, model: EncoderModel, device: str) -> None:
+        self.device = device
+        self.floats = spec.float_type or ("fp32" if device == "cpu" else dtype_name(default_dtype(device)))
+        self.start(spec, model)
+
+    def start(self, spec: Spec, model: EncoderModel) -> None:
+        raise NotImplementedError
+
+    def encode(self, batch: Batch) -> Outputs:
+        raise NotImplementedError
+
+    def timed(self, batch: Batch) -> tuple[Outputs, float]:
+        """From token ids on the host to finished outputs on the device, in seconds."""
+        started = time.perf_counter()
+        outputs = self.encode(batch)
+        synchronize(self.device)
+        return outputs, time.perf_counter() - started
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        vars(self).clear()
+        release_memory()
+
+
+def encoder_spec(text: str) -> Spec:
+    """The engine's spec, or the reason why this machine cannot run it."""
+    from helpers.availability import why_missing
+
+    name, *options = (part.strip() for part in text.lower().split("+"))
+    if name not in ENCODERS:
+        raise CourseError(f"There is no encoder engine '{name}': choose from {', '.join(ENCODERS)}.")
+    choices = ENCODERS[name].choices
+    if sum(any(option in group for option in options) for group in choices) < len(options):
+        known = "; ".join(" or ".join(f"+{option}" for option in group) for group in choices)
+        raise CourseError(f"'{text}' has an unknown or clashing option: the encoder {name} takes {known}.")
+    if name in ("openvino", "turbo") and (reason := why_missing(name)):
+        raise CourseError(f"{name} {reason}.")
+    return Spec(text.strip(), name, frozenset(options))
+
+
+def start_encoder(spec: Spec, model: EncoderModel, device: str) -> Encoder:
+    module, _, adapter = ENCODERS[spec.name].adapter.partition(":")
+    return getattr(import_module(f"{__name__}.{module}"), adapter)(spec, model, device)
