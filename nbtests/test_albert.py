@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from helpers.albert import PackedAlbert, encoder, runtimes
+from helpers.albert.all_at_once import AllAtOnce
 from helpers.albert.model import FusedAlbert
 from helpers.albert.random_model import seeded_albert
 from helpers.albert.scheduler import fill_rows, schedule
@@ -61,7 +62,9 @@ def packed(request):
         made = PackedAlbert(small(), "cuda" if request.param == "cuda" else "cpu")
         if "logic" in request.param:
             patch.setattr(runtimes, "record", record_on_the_cpu)
-            made.run, made._row_by_row = runtimes.in_cuda_graphs(FusedAlbert(small()), "cpu"), made._all_at_once
+            fused = FusedAlbert(small())
+            made.runner = AllAtOnce(fused, torch.nn.Sequential(small().pooler, torch.nn.Tanh()), "cpu", torch.float32)
+            made.runner.run = runtimes.in_cuda_graphs(fused, "cpu")
         yield made
 
 
@@ -112,7 +115,8 @@ def test_other_configurations_match_and_the_callers_model_is_untouched(settings)
         ([[[1]], None, [[2]]], "token_type_ids must"),
     ],
 )
-def test_bad_batches_get_a_clear_error(packed, arguments, words):
+def test_bad_batches_get_a_clear_error(arguments, words):
+    packed = PackedAlbert(small(), dtype=torch.float16)  # which needs no export
     with pytest.raises(CourseError, match=words):
         packed(*arguments)
 
@@ -128,8 +132,8 @@ def test_the_openvino_route_for_cpus_with_bf16(monkeypatch):
     monkeypatch.setattr(encoder, "default_dtype", lambda device: torch.bfloat16)
     packed, (ids, mask, types) = PackedAlbert(small(), dtype=torch.bfloat16), random_batch(4)
     expected = small()(ids, mask, types).last_hidden_state * mask[..., None]
-    assert packed.runtime == "OpenVINO"
-    torch.testing.assert_close(packed(ids, mask, types)[0].float(), expected, atol=0.15, rtol=0)
+    assert packed.runner.runtime == "OpenVINO"
+    torch.testing.assert_close(packed(ids, mask, types)[0], expected, atol=0.15, rtol=0)
 
 
 def test_pretrained_weights_in_fp32_and_bf16():

@@ -72,7 +72,7 @@ class FusedAlbert(nn.Module):
         early_biases = [fused[layer].out_bias for layer in passes]
         self.end_shifts = nn.ParameterList(
             frozen(frozen(layer.full_layer_layer_norm.bias) + early)
-            for layer, early in zip(passes, [*early_biases[1:], 0], strict=True)
+            for layer, early in zip(passes, [*early_biases[1:], torch.zeros(1)], strict=True)
         )
         self.words = frozen(embeddings.word_embeddings.weight)
         self.types = frozen(embeddings.token_type_embeddings.weight)

@@ -58,7 +58,7 @@ class Tokens:
     def __init__(self, batch: Batch) -> None:
         self.batch, kept = batch, batch.attention_mask.astype(bool)
         kept[:, 0] = True
-        self.lengths, self.sources = kept.sum(1), np.flatnonzero(kept)
+        self.lengths, self.sources = kept.sum(1).tolist(), np.flatnonzero(kept)
 
     def lay_out(self, rows: list[list[int]], starts: list[int], size: int) -> tuple[np.ndarray, np.ndarray]:
         """Put each row of texts at its start in a table of [4, size]; also return the slot of every padded token.
@@ -66,11 +66,11 @@ class Tokens:
         A slot holds a token, its type, its position and its text's number: from 1, negative if masked, 0 if unused.
         """
         ids, mask, types = (array.ravel().take(self.sources) for array in self.batch)
-        lengths, shifts = self.lengths.tolist(), [0] * len(self.lengths)
+        ends = [0] * len(self.lengths)
         for row, start in zip(rows, starts, strict=True):
             for text in row:
-                start = shifts[text] = start + lengths[text]
-        targets = np.arange(len(ids)) + (shifts - self.lengths.cumsum()).repeat(self.lengths)
+                start = ends[text] = start + self.lengths[text]
+        targets = np.arange(len(ids)) + (ends - np.cumsum(self.lengths)).repeat(self.lengths)
         texts, positions = np.divmod(self.sources, self.batch.input_ids.shape[1])
         table, slots = np.zeros((4, size), np.int32), np.zeros(self.batch.input_ids.size, np.int64)
         for line, values in zip(table, (ids, types, positions, (texts + 1) * (2 * mask - 1)), strict=True):

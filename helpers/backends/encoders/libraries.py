@@ -30,9 +30,10 @@ class Packed(Encoder):
     def start(self, spec: Spec, model: EncoderModel) -> None:
         original, started = model.load(), time.perf_counter()
         self.model = PackedAlbert(original, self.device, DTYPES[self.floats])
-        library = self.model.runtime.lower().replace(" ", "")
+        runner = self.model.runner
+        library = runner.runtime.lower().replace(" ", "")
         versions = {library: version(library)} if library in ("onnxruntime", "openvino") else {}
-        self.details = Details(self.model.floats, versions, time.perf_counter() - started, f"on {self.model.runtime}")
+        self.details = Details(runner.floats, versions, time.perf_counter() - started, f"on {runner.runtime}")
 
     def encode(self, batch: Batch) -> Outputs:
         return self.model(*batch)
