@@ -2,11 +2,11 @@
 
 import os
 import platform
+import shutil
 import subprocess
 import sys
-import sysconfig
 import tempfile
-import venv
+from ctypes.util import find_library
 from dataclasses import dataclass
 from importlib.metadata import distribution
 from pathlib import Path
@@ -22,12 +22,26 @@ class Environment:
     module: str
     download_gb: int
     systems: tuple[str, ...]
+    python: str = ""  # the version that the vendor's wheel needs; with none, this one
+    first: tuple[str, ...] = ()  # a pip install of its own, before the rest
+    libraries: tuple[tuple[str, str], ...] = ()  # system libraries, each with the Debian package that holds it
 
 
 ENVIRONMENTS = {
     # PyTorch 2.10 is the last whose default build uses CUDA 12, as LMDeploy's wheel does.
     "turbomind": Environment(
         "03_turbomind", ("lmdeploy==0.18.0", "torch==2.10.0", "transformers==5.17.0"), "lmdeploy", 5, ("Linux",)
+    ),
+    # Not yet run. The package is a stub that fetches the real wheel from NVIDIA's own index, built for CUDA 13.
+    "tensorrt-llm": Environment(
+        "04_tensorrt_llm",
+        ("tensorrt_llm==1.2.1", "torch==2.9.1", "tensorrt-rtx-cu13-bindings", "tensorrt-rtx-cu13-libs"),
+        "tensorrt_llm._tensorrt_engine",
+        10,
+        ("Linux",),
+        python="3.12",
+        first=("torch==2.9.1", "torchvision", "--index-url", "https://download.pytorch.org/whl/cu130"),
+        libraries=(("mpi", "libopenmpi-dev"),),
     ),
 }
 
@@ -60,24 +74,39 @@ def set_up(engine: str) -> None:
         raise CourseError(
             f"{engine} is set up on x86-64 Linux only: on Windows use WSL2, elsewhere the recorded results."
         )
+    base = _base_python(engine, environment.python)
+    for library, package in environment.libraries:
+        if not find_library(library):
+            raise CourseError(f"{engine} needs the system's {library} library: run `sudo apt install {package}` first.")
     print(f"Installing {engine} into {folder} (about {environment.download_gb} GB to download).", flush=True)
     (folder / "ready").unlink(missing_ok=True)
-    venv.create(folder, with_pip=True)
+    _run([base, "-m", "venv", str(folder)], engine)
     python = str(_python_in(folder))
+    if environment.first:
+        _run([python, "-m", "pip", "install", *environment.first], engine)
     ours = [need for need in distribution("tokens-per-second").requires or [] if "extra ==" not in need]
     with tempfile.TemporaryDirectory() as scratch:
         # Pin what the lessons touch, and leave the rest to the vendor's own requirements.
-        shared = ("ipykernel==", "matplotlib==", "nbmake==", "pandas==")
+        shared = ("ipykernel==", "matplotlib==", "nbmake==", "pandas==", "tensorrt-rtx-")
         pins = [line for line in (COURSE / "pins.txt").read_text().splitlines() if line.startswith(shared)]
         (constraints := Path(scratch) / "pins.txt").write_text("\n".join(pins))
         _run([python, "-m", "pip", "install", "-c", str(constraints), *environment.requirements, *ours], engine)
-    link = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)})) / "helpers"
+    version = environment.python or "{}.{}".format(*sys.version_info)
+    link = folder / "lib" / f"python{version}" / "site-packages" / "helpers"
     link.unlink(missing_ok=True)
     link.symlink_to(PACKAGE)
     _run([python, "-m", "ipykernel", "install", "--sys-prefix"], engine)
     _run([python, "-c", f"import helpers.backends, {environment.module}"], engine)
     (folder / "ready").touch()
     print(f"{engine} is ready: `tps lab`, `tps test` and `tps bench` now use it.")
+
+
+def _base_python(engine: str, version: str) -> str:
+    if not version or platform.python_version().startswith(f"{version}."):
+        return sys.executable
+    if found := shutil.which(f"python{version}"):
+        return found
+    raise CourseError(f"{engine} needs Python {version}: install it so that `python{version}` runs, and try again.")
 
 
 def _run(command: list[str], engine: str) -> None:

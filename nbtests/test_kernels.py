@@ -35,7 +35,7 @@ def assert_near(answer, expected, dtype):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("count", [1, 3, 37])
+@pytest.mark.parametrize("count", [1, 3, 37, 70])
 @pytest.mark.parametrize("extras", ["", "norm bias gated", "bias residual"])
 @pytest.mark.parametrize(
     ("bits", "group", "inputs"), [(16, 0, 75), (16, 0, 2200), (8, 0, 1216), (4, 64, 192), (4, 128, 4224)]

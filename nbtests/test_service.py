@@ -138,7 +138,7 @@ def mini():
         ("aaab", {"stop": "aab", "max_tokens": 4}, "a", "stop", 4),
         ("abcdef", {"stop": "cde", "max_tokens": 4}, "abcd", "length", 4),
         ("春天", {"max_completion_tokens": 4}, "春\ufffd", "length", 4),
-        ("abc", {"max_tokens": 4, "stop": None, "n": 1, "presence_penalty": 0.0}, "abc", "stop", 4),
+        ("abc", {"max_tokens": 4, "stop": None, "n": 1, "temperature": 0, "presence_penalty": 0.0}, "abc", "stop", 4),
     ],
 )
 def test_streamed_pieces_join_to_the_whole_reply(service, text, fields, reply, finish, tokens):

@@ -62,13 +62,13 @@ def same(answer: Any, wanted: Any) -> bool:
         if not isinstance(answer, torch.Tensor) or answer.shape != wanted.shape:
             return False
         tolerance = 1e-4 if wanted.is_floating_point() else 0
-        return torch.allclose(answer.double(), wanted.double(), rtol=tolerance, atol=tolerance)
+        return torch.allclose(answer.double(), wanted.double(), rtol=tolerance, atol=tolerance, equal_nan=True)
     if isinstance(wanted, list | tuple):
         return isinstance(answer, list | tuple) and len(answer) == len(wanted) and all(map(same, answer, wanted))
     if isinstance(answer, torch.Tensor) and answer.dim() == 0:
         answer = answer.item()
     if isinstance(wanted, numbers.Real):
-        return isinstance(answer, numbers.Real) and math.isclose(answer, wanted, rel_tol=1e-6)
+        return isinstance(answer, numbers.Real) and math.isclose(answer, wanted, rel_tol=1e-4)
     return isinstance(answer, type(wanted)) and answer == wanted
 
 

@@ -1,13 +1,16 @@
 """Run a scheduler's steps in plain PyTorch, on any device. A step's tokens lie end to end, with no padding."""
 
+import itertools
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from helpers.mini.blocks import BLOCK, blocks_for
+from helpers.mini.blocks import BLOCK
 from helpers.mini.cache import attention
 from helpers.mini.model import Decoder
 from helpers.mini.sampling import choose
-from helpers.mini.scheduler import Chunk, Tokens
+from helpers.mini.scheduler import Chunk, Sequence, Tokens
 
 
 class EagerRunner:
@@ -44,45 +47,58 @@ class PagedStep:
     def __init__(self, runner: EagerRunner, chunks: list[Chunk]) -> None:
         self.runner, self.windows = runner, runner.model.config.windows
         self.device = runner.model.embedding.device
-        self.counts = [chunk.count for chunk in chunks]
-        written = [
-            sequence.table[position // BLOCK] * BLOCK + position % BLOCK
-            for sequence, start, count in chunks
-            for position in range(start, start + count)
-        ]
-        self.written = self._index(written)
-        self.read = [self._slots(sequence.table, start + count) for sequence, start, count in chunks]
-        self.masks = {window: [self._mask(chunk, window) for chunk in chunks] for window in set(self.windows)}
+        written = [_slots(sequence, np.arange(start, start + count)) for sequence, start, count in chunks]
+        self.written = self._index(np.concatenate(written))
+        # Neighbouring single tokens attend as one padded batch, and each piece of a prompt attends alone.
+        runs = itertools.groupby(chunks, key=lambda chunk: chunk.count == 1 or id(chunk))
+        self.groups = [list(run) for _, run in runs]
+        self.counts = [sum(chunk.count for chunk in group) for group in self.groups]
+        self.read = [self._slots_read(group) for group in self.groups]
+        self.masks = {window: [self._mask(group, window) for group in self.groups] for window in set(self.windows)}
 
-    def _index(self, slots: list[int]) -> slice | Tensor:
+    def _index(self, slots: np.ndarray) -> slice | Tensor:
         """Slots that happen to lie in a row need no gathering."""
-        in_a_row = slots == list(range(slots[0], slots[0] + len(slots)))
-        return slice(slots[0], slots[-1] + 1) if in_a_row else torch.tensor(slots, device=self.device)
+        in_a_row = (np.diff(slots) == 1).all()
+        return slice(int(slots[0]), int(slots[-1]) + 1) if in_a_row else torch.from_numpy(slots).to(self.device)
 
-    def _slots(self, table: list[int], length: int) -> slice | Tensor:
+    def _slots_read(self, group: list[Chunk]) -> slice | Tensor:
+        ends = np.array([start + count for _, start, count in group])
+        # A shorter sequence repeats its last slot: a slot that was never written could hold NaN, which no mask hides.
+        seen = np.minimum(np.arange(ends.max()), ends[:, None] - 1)
         return self._index(
-            [block * BLOCK + at for block in table[: blocks_for(length)] for at in range(BLOCK)][:length]
+            np.concatenate([_slots(chunk.sequence, row) for chunk, row in zip(group, seen, strict=True)])
         )
 
-    def _mask(self, chunk: Chunk, window: int | None) -> Tensor | None:
-        end = chunk.start + chunk.count
-        if (window or end) >= end and (chunk.start == 0 or chunk.count == 1):
+    def _mask(self, group: list[Chunk], window: int | None) -> Tensor | None:
+        starts, count = [chunk.start for chunk in group], group[0].count
+        end = max(starts) + count
+        if (window or end) >= end and len(set(starts)) == 1 and (starts[0] == 0 or count == 1):
             return None
-        age = torch.arange(chunk.start, end, device=self.device)[:, None] - torch.arange(end, device=self.device)
+        positions = torch.tensor(starts)[:, None, None, None] + torch.arange(count)[:, None]
+        age = (positions - torch.arange(end)).to(self.device)  # [B, 1, T, end]
         return (age >= 0) & (age < (window or end))
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         keys, values = self.runner.keys[layer], self.runner.values[layer]  # [slots, G, D]
         keys[self.written], values[self.written] = k[0], v[0]
-        mixed = [
-            attention(queries, _gather(keys, slots), _gather(values, slots), mask)
-            for queries, slots, mask in zip(
-                q.split_with_sizes(self.counts, 1), self.read, self.masks[self.windows[layer]], strict=True
-            )
-        ]
-        return mixed[0] if len(mixed) == 1 else torch.cat(mixed, dim=1)
+        mixed, masks = [], self.masks[self.windows[layer]]
+        for group, queries, slots, mask in zip(
+            self.groups, q.split_with_sizes(self.counts, 1), self.read, masks, strict=True
+        ):
+            batch = queries.view(len(group), -1, *q.shape[2:])
+            mixed.append(attention(batch, _gather(keys, slots, len(group)), _gather(values, slots, len(group)), mask))
+        return (
+            mixed[0].reshape(1, q.shape[1], -1)
+            if len(mixed) == 1
+            else torch.cat([each.flatten(0, 1) for each in mixed])[None]
+        )
 
 
-def _gather(cache: Tensor, slots: slice | Tensor) -> Tensor:
-    """[1, G, S, D]"""
-    return (cache[None, slots] if isinstance(slots, slice) else cache.index_select(0, slots)[None]).transpose(1, 2)
+def _slots(sequence: Sequence, positions: np.ndarray) -> np.ndarray:
+    return np.array(sequence.table)[positions // BLOCK] * BLOCK + positions % BLOCK
+
+
+def _gather(cache: Tensor, slots: slice | Tensor, batch: int) -> Tensor:
+    """[B, G, S, D]"""
+    rows = cache[slots] if isinstance(slots, slice) else cache.index_select(0, slots)
+    return rows.view(batch, -1, *cache.shape[1:]).transpose(1, 2)

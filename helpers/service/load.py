@@ -6,6 +6,7 @@ import math
 import statistics
 import subprocess
 import sys
+import textwrap
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -190,6 +191,7 @@ def chart_curve(curve: list[results.Result]) -> None:
         f"{first.get('source', results.HERE).capitalize()} on {first['device']}\n{first['engine']}, "
         f"{first['model'].rpartition('/')[2]}{weights}, {lengths}"
     )
+    origin += "".join(f"\n{line}" for line in textwrap.wrap(first["note"], 120))
     labels = {"tokens_per_s": "tokens per second, all clients", "ttft_ms": "median time to first token, ms"}
     with plt.rc_context(charts.STYLE | {"text.parse_math": False}):
         figure, panels = plt.subplots(1, 2, figsize=(8.5, 3.6))

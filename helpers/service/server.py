@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 import uuid
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -35,10 +36,30 @@ def error_body(status: int, message: str) -> dict[str, Any]:
     return {"error": {"message": message, "type": kind, "code": status}}
 
 
-class Completion:
-    """One reply in OpenAI's two shapes. It takes pieces from the engine's thread and gives them to the event loop."""
+class Mailbox:
+    """Carries pieces from the engine's thread to the event loop, which it wakes once a step and not once a piece."""
 
-    def __init__(self, chat: Chat, worker: Worker, model_name: str, interval: int) -> None:
+    def __init__(self) -> None:
+        self.letters: deque[tuple[asyncio.Queue[Piece], Piece]] = deque()
+        self.woken = False
+
+    def post(self, loop: asyncio.AbstractEventLoop, pieces: asyncio.Queue[Piece], piece: Piece) -> None:
+        self.letters.append((pieces, piece))
+        if not self.woken:
+            self.woken = True
+            loop.call_soon_threadsafe(self._empty)
+
+    def _empty(self) -> None:
+        self.woken = False  # first, so that a piece posted meanwhile is either seen here or wakes the loop again
+        while self.letters:
+            pieces, piece = self.letters.popleft()
+            pieces.put_nowait(piece)
+
+
+class Completion:
+    """One reply in OpenAI's two shapes: whole, and as server-sent events."""
+
+    def __init__(self, chat: Chat, worker: Worker, mailbox: Mailbox, model_name: str, interval: int) -> None:
         model, loop = worker.engine.model, asyncio.get_running_loop()
         self.pieces: asyncio.Queue[Piece] = asyncio.Queue()
         self.options = chat.stream_options
@@ -46,7 +67,7 @@ class Completion:
         self.reply = Reply(
             chat.request(model, worker.max_length),
             model.tokenizer,
-            lambda piece: loop.call_soon_threadsafe(self.pieces.put_nowait, piece),
+            lambda piece: mailbox.post(loop, self.pieces, piece),
             chat.stop,
             interval if chat.stream else worker.max_length,
         )
@@ -105,7 +126,7 @@ def make_app(worker: Worker, interval: int = 1) -> FastAPI:
     app = FastAPI(openapi_url=None)
     # A web page can point a name of its own at 127.0.0.1, but its requests then carry that name.
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=[HOST, "localhost"])
-    name, started = public_name(worker.engine.model.name), int(time.time())
+    name, started, mailbox = public_name(worker.engine.model.name), int(time.time()), Mailbox()
     watchers: set[asyncio.Task[Any]] = set()  # the event loop itself holds tasks only weakly
 
     @app.exception_handler(HTTPException)
@@ -121,14 +142,14 @@ def make_app(worker: Worker, interval: int = 1) -> FastAPI:
     async def complete(request: Request) -> Response:
         try:
             chat = Chat.parse(await read_body(request))
-            completion = Completion(chat, worker, name, interval)
+            completion = Completion(chat, worker, mailbox, name, interval)
             worker.submit(completion.reply)
         except QueueFull as error:
             raise HTTPException(429, str(error), {"Retry-After": "1"}) from error
         except CourseError as error:
             raise HTTPException(400, str(error)) from error
         # After the body, the only message left to receive says that the client has gone or has been answered.
-        watchers.add(watcher := asyncio.ensure_future(request.receive()))  # type: ignore[arg-type]
+        watchers.add(watcher := asyncio.ensure_future(request.receive()))
         watcher.add_done_callback(watchers.discard)
         watcher.add_done_callback(lambda _: completion.reply.end("cancelled"))
         if chat.stream:
@@ -163,8 +184,9 @@ def in_background(work: Callable[[], object], stop: Callable[[], object]) -> Ite
 @contextmanager
 def listening(worker: Worker, listener: socket.socket, interval: int = 1) -> Iterator[str]:
     """Answer HTTP on another thread, and yield the base URL. The caller runs the worker."""
-    settings: dict[str, Any] = {"loop": "asyncio", "lifespan": "off", "ws": "none", "log_config": None}
+    settings: dict[str, Any] = {"loop": "asyncio", "http": "h11", "lifespan": "off", "ws": "none", "log_config": None}
     server = uvicorn.Server(uvicorn.Config(make_app(worker, interval), timeout_graceful_shutdown=2, **settings))
+    server.config.load()  # here, where a broken install is seen, and not on the thread, where clients would just wait
 
     def stop() -> None:
         worker.close()  # first, so that every open stream gets its last event

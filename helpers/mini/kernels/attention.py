@@ -123,7 +123,7 @@ def tile_queries(config: Config, decoding: bool, itemsize: int) -> int:
 
 def decode_tiling(programs: int) -> tuple[int, int, int, int]:
     """Splits, keys per turn, warps and stages. One user's few KV heads cannot fill a GPU, so their keys are split."""
-    return min(32, triton.next_power_of_2(triton.cdiv(256, programs))), 64, 4, 2
+    return min(32, triton.next_power_of_2(triton.cdiv(256 if programs < 64 else 512, programs))), 64, 4, 2
 
 
 def attend(

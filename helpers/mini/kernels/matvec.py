@@ -15,18 +15,20 @@ from helpers.mini.quantized import SPAN, PackedLinear
 @triton.jit
 def load_weights(weight, row_ids, start, LENGTH: tl.constexpr, LANES: tl.constexpr, EACH: tl.constexpr):
     """[rows, LANES, EACH] of a matrix with LENGTH items in a row."""
-    items = start + tl.arange(0, LANES)[None, :, None] * EACH + tl.arange(0, EACH)[None, None, :]
-    return tl.load(weight + row_ids[:, None, None] * LENGTH + items, items < LENGTH, 0, eviction_policy="evict_first")
+    items = start + tl.arange(0, LANES * EACH)[None, :]
+    tile = tl.load(weight + row_ids[:, None] * LENGTH + items, items < LENGTH, 0, eviction_policy="evict_first")
+    return tl.reshape(tile, [row_ids.shape[0], LANES, EACH])
 
 
 @triton.jit
-def load_inputs(x, norm, columns, INPUTS: tl.constexpr):
+def load_inputs(x, norm, columns, INPUTS: tl.constexpr, LANES: tl.constexpr):
     """Inputs times the norm's weight, and their squares. The norm's division can wait until the sums are done."""
     values = tl.load(x + columns, columns < INPUTS, 0).to(tl.float32)
     squares = values * values
     if norm is not None:
         values *= tl.load(norm + columns, columns < INPUTS, 0).to(tl.float32)
-    return values, squares
+    EACH: tl.constexpr = columns.shape[0] // LANES
+    return tl.reshape(values, [1, LANES, EACH]), tl.reshape(squares, [1, LANES, EACH])
 
 
 @triton.jit
@@ -34,8 +36,9 @@ def load_levels(
     levels, row_ids, start, INPUTS: tl.constexpr, LANES: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr
 ):
     """Each lane's scale and zero, [rows, LANES], still packed as two halves of an int32."""
-    groups = (start + tl.arange(0, LANES)[None, :] * 4) * (32 // BITS) // GROUP
-    return tl.load(levels + row_ids[:, None] * (INPUTS // GROUP) + groups, groups < INPUTS // GROUP, 0)
+    groups = tl.minimum((start + tl.arange(0, LANES) * 4) * (32 // BITS) // GROUP, INPUTS // GROUP - 1)
+    places = row_ids[:, None] * (INPUTS // GROUP) + groups[None, :]
+    return tl.reshape(tl.load(levels + tl.reshape(places, [places.numel])), places.shape)  # flat keeps lanes in order
 
 
 @triton.jit
@@ -50,19 +53,17 @@ def packed_products(
 ):
     """Each lane's sum of (code - zero) * scale * input, and of its inputs' squares."""
     WORDS: tl.constexpr = SPAN * BITS // 32  # in one span; see `quantized.pack_words`
-    word = start + tl.arange(0, LANES) * 4
-    first = tl.multiple_of(word // WORDS * SPAN + word % WORDS, 4)
-    columns = first[None, :, None] + tl.arange(0, 4)[None, None, :]
+    word = start + tl.arange(0, LANES * 4)
+    columns = word // WORDS * SPAN + word % WORDS
     dots = tl.zeros(words.shape, tl.float32)
     totals, all_squares = tl.zeros([1, LANES, 4], tl.float32), tl.zeros([1, LANES, 4], tl.float32)
     for field in tl.static_range(32 // BITS):
-        values, squares = load_inputs(x, norm, columns + field * WORDS, INPUTS)
-        # Converting an integer to a float is slow. But the bits of a small integer n, read as a float, already are
+        values, squares = load_inputs(x, norm, columns + field * WORDS, INPUTS, LANES)
+        # Converting an integer to a float is slow. But the bits of any n below 2^24, read as a float, already are
         # n * 2^-149. So mask the code where it lies, and make up for its place by scaling the input, which rows share.
-        code = (words.to(tl.uint32, bitcast=True) >> (field * BITS // 16 * 16)) & (
-            ((1 << BITS) - 1) << (field * BITS % 16)
-        )
-        dots += code.to(tl.float32, bitcast=True) * (values * 2.0 ** (100 - field * BITS % 16))
+        shift = field * BITS // 24 * 8  # only the top byte has to move
+        code = (words >> shift) & ((2**BITS - 1) << (field * BITS - shift))
+        dots += code.to(tl.float32, bitcast=True) * (values * 2.0 ** (100 - field * BITS + field * BITS // 24 * 8))
         totals += values
         all_squares += squares
     scale, zero = split_levels(level)
@@ -91,8 +92,7 @@ def matvec_kernel(
     for start in range(0, LENGTH, LANES * EACH):
         following = load_weights(weight, row_ids, start + LANES * EACH, LENGTH, LANES, EACH)  # in flight meanwhile
         if levels is None:
-            columns = start + tl.arange(0, LANES)[None, :, None] * EACH + tl.arange(0, EACH)[None, None, :]
-            values, squares = load_inputs(x, norm, columns, INPUTS)
+            values, squares = load_inputs(x, norm, start + tl.arange(0, LANES * EACH), INPUTS, LANES)
             sums += tl.sum(tile.to(tl.float32) * values, 2)
         else:
             next_level = load_levels(levels, row_ids, start + LANES * EACH, INPUTS, LANES, BITS, GROUP)
@@ -117,8 +117,9 @@ def matvec_kernel(
 
 
 def tiling(outputs: int, row_bytes: int, bits: int) -> tuple[int, int]:
-    """Rows and warps per program."""
-    return 8, 4 if row_bytes % 2048 == 0 else 2
+    """Rows and warps per program, tuned on an H100. Narrower codes take more rows, to share each input's upkeep."""
+    rows, warps = {4: (16, 4), 8: (4, 2) if outputs > 4096 else (8, 4)}.get(bits, (4, 8))
+    return rows, min(warps, triton.next_power_of_2(triton.cdiv(row_bytes, 512)))
 
 
 def matvec(

@@ -11,11 +11,8 @@ import triton.language as tl
 @triton.jit
 def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
     """Before this line a kernel may read only what no kernel writes, such as weights."""
-    if OVERLAP == 2:
-        tl.extra.cuda.gdc_launch_dependents()
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
-    if OVERLAP == 1:
         tl.extra.cuda.gdc_launch_dependents()
 
 
@@ -23,5 +20,5 @@ def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
 def overlapping(device: torch.device) -> dict[str, Any]:
     """The launch options that go with `wait_for_inputs`."""
     if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0):
-        return {"OVERLAP": 1, "launch_pdl": True}
+        return {"OVERLAP": True, "launch_pdl": True}
     return {"OVERLAP": False}

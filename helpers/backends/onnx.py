@@ -1,0 +1,121 @@
+"""The course's decoder in ONNX Runtime, on the CPU. A request joins the batch as soon as it arrives."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+import torch.nn.functional as F
+
+from helpers.backends.onnx_export import exported
+from helpers.backends.onnx_steps import INT8_BLOCK
+from helpers.backends.protocol import MAX_BATCH, Capacity, Details, Job, Take
+from helpers.backends.spec import Spec
+from helpers.mini.sampling import Sampler
+
+PREFILL_CHUNK = 512  # attention holds a score for every pair of a new token and a cached one
+
+
+def session_options() -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # or idle threads slow whatever runs next
+    return options
+
+
+class Onnx:
+    def __init__(self, spec: Spec, folder: Path, capacity: Capacity) -> None:
+        started = time.perf_counter()
+        graph = exported(folder, f"fused-{spec.quantization or 'fp32'}")
+        note = f"8-bit weights and activations in blocks of {INT8_BLOCK}, output head included"
+        self.details = Details(
+            "fp32",
+            {"onnxruntime": onnxruntime.__version__},
+            convert_s=time.perf_counter() - started,
+            note=note if spec.quantization else "",
+        )
+        self.session = onnxruntime.InferenceSession(graph, session_options(), ["CPUExecutionProvider"])
+        self.vocabulary = self.session.get_outputs()[0].shape[-1]
+        caches = [end for end in self.session.get_inputs() if end.name.startswith(("keys.", "values."))]
+        self.cache_names = [end.name for end in caches]
+        _, kv_heads, _, head_dim = caches[0].shape
+        # [2 * layers, requests, G, length, D]. Running requests hold the first rows.
+        self.cache = np.zeros((len(caches), capacity.requests, kv_heads, capacity.length, head_dim), np.float32)
+
+    def run(self, take: Take) -> None:
+        running: list[tuple[Job, Sampler]] = []
+        decode = None
+        while True:
+            for job in take(MAX_BATCH - len(running)):
+                request, decode = job.request, None
+                self._reserve(len(running) + 1, len(request.prompt) + request.max_new_tokens)
+                running.append((job, Sampler(request.temperature, request.top_p, request.seed)))
+                for start in range(0, len(request.prompt), PREFILL_CHUNK):
+                    chunk = request.prompt[start : start + PREFILL_CHUNK]
+                    logits = self._bind(len(running) - 1, 1, len(chunk))([chunk], [start])
+                _deliver(running[-1:], logits)
+            if not running:
+                return
+            for row in reversed(range(len(running))):
+                if running[row][0].done:  # the last row fills the gap
+                    last, decode = running.pop(), None
+                    if row < len(running):
+                        running[row], length = last, _position(last[0])
+                        self.cache[:, row, :, :length] = self.cache[:, len(running), :, :length]
+            if running:
+                decode = decode or self._bind(0, len(running), 1)
+                jobs = [job for job, _ in running]
+                _deliver(running, decode([job.tokens[-1:] for job in jobs], [_position(job) for job in jobs]))
+
+    def _reserve(self, rows: int, length: int) -> None:
+        old, (caches, held_rows, kv_heads, held_length, head_dim) = self.cache, self.cache.shape
+        if rows > held_rows or length > held_length:
+            rows = held_rows if rows <= held_rows else min(2 * held_rows, MAX_BATCH)
+            self.cache = np.zeros((caches, rows, kv_heads, max(length, held_length), head_dim), np.float32)
+            self.cache[:, :held_rows, :, :held_length] = old
+
+    def _bind(self, first_row: int, rows: int, count: int, kept: int = 1) -> Callable[[list, list], np.ndarray]:
+        """A function from tokens [rows, count], and where each row starts, to logits [rows, kept, vocabulary].
+
+        ONNX Runtime is given the addresses of our arrays once, so a step allocates and copies next to nothing.
+        """
+        binding, offsets = self.session.io_binding(), np.arange(count)
+        inputs = {name: np.zeros((rows, count), np.int64) for name in ("tokens", "positions")}
+        inputs |= {"newest": np.zeros(rows, np.int32), "longest": np.zeros(1, np.int32), "keep": offsets[-kept:]}
+        caches = dict(zip(self.cache_names, self.cache[:, first_row : first_row + rows], strict=True))
+        outputs = {name.replace(".", "_after."): cache for name, cache in caches.items()}
+        outputs["logits"] = np.empty((rows, kept, self.vocabulary), np.float32)
+        for bind, arrays in ((binding.bind_input, inputs | caches), (binding.bind_output, outputs)):
+            for name, array in arrays.items():
+                bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+
+        def step(tokens: list[list[int]], starts: list[int]) -> np.ndarray:
+            inputs["tokens"][:] = tokens
+            np.add.outer(starts, offsets, out=inputs["positions"])
+            inputs["newest"][:], inputs["longest"][0] = inputs["positions"][:, -1], max(starts) + count
+            self.session.run_with_iobinding(binding)
+            return outputs["logits"]
+
+        return step
+
+    def loss(self, tokens: list[int]) -> float:
+        self._reserve(1, len(tokens))
+        logits = self._bind(0, 1, len(tokens), kept=len(tokens))([tokens], [0])
+        return F.cross_entropy(torch.from_numpy(logits[0, :-1]), torch.tensor(tokens[1:])).item()
+
+    def close(self) -> None:
+        for name in ("session", "cache"):
+            vars(self).pop(name, None)
+
+
+def _position(job: Job) -> int:
+    """Where a job's newest token goes, which is also how many of its tokens the cache holds."""
+    return len(job.request.prompt) + len(job.tokens) - 1
+
+
+def _deliver(running: list[tuple[Job, Sampler]], logits: np.ndarray) -> None:
+    for (job, sampler), row in zip(running, logits[:, -1], strict=True):
+        # Greedy stays in NumPy, so that PyTorch's threads are not woken to compete with ONNX Runtime's.
+        job.add([int(sampler(torch.from_numpy(row)) if sampler.temperature else row.argmax())])

@@ -1,0 +1,198 @@
+"""The adapter and the lesson's TensorRT-LLM cells against a double, and its set-up against a recorder."""
+
+import ast
+import inspect
+import math
+import shutil
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import nbformat
+import pytest
+import tensorrt_llm_double as double
+import torch
+
+from helpers import environments, machine, race
+from helpers.backends import start_adapter
+from helpers.backends.protocol import Capacity, Job, Request, take_from
+from helpers.backends.spec import Spec
+from helpers.errors import CourseError
+from helpers.models import encode_prompt
+from helpers.paths import NOTEBOOKS
+
+ADAPTER = "helpers.backends.tensorrt_llm"
+CELLS = [
+    cell.source for cell in nbformat.read(NOTEBOOKS / "04_tensorrt_llm.ipynb", 4).cells if cell.cell_type == "code"
+]
+VENDOR_CELLS = "\n".join(cell for cell in CELLS if 'have("tensorrt-llm")' in cell)
+
+
+@pytest.fixture
+def vendor(monkeypatch, tmp_path, tiny):
+    """The double in place of the package, on an imagined card, with a cache of its own that is thrown away."""
+    for name, module in double.modules().items():
+        monkeypatch.setitem(sys.modules, name, module)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Some Card")
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    monkeypatch.setattr(machine, "release_memory", lambda: None)
+    monkeypatch.setenv("TPS_MODEL", str(tiny.folder))
+    monkeypatch.setenv("TPS_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "cwd").mkdir()
+    monkeypatch.chdir(tmp_path / "cwd")
+    double.events.clear()
+    yield lambda kind: [value for name, value in double.events if name == kind]
+    sys.modules.pop(ADAPTER, None)
+    assert not list(Path.cwd().iterdir())
+
+
+def start(name, folder, **capacity):
+    return start_adapter(Spec.parse(name), folder, Capacity(**capacity))
+
+
+def check_lesson(source, tiny, work, capsys):
+    """The cells get the lesson's imports and its `work` folder, and must define everything else themselves."""
+    imports = [node for node in ast.parse(CELLS[0]).body if isinstance(node, ast.Import | ast.ImportFrom)]
+    namespace = {}
+    exec(compile(ast.Module(imports, []), "imports", "exec"), namespace)
+    namespace |= {"work": work, "have": lambda name: True, "race": inspect.signature(race).bind}
+    namespace["ladder"] = lambda call: [Spec.parse(engine) for engine in call.arguments["engines"]]
+    exec(source, namespace)
+
+    seasons, snow = (encode_prompt(tiny.tokenizer, text) for text in ("Name the four seasons.", "Why is snow white?"))
+    first, second = double.scripted_reply(seasons), double.scripted_reply(snow)
+    files, _, limits, replies = capsys.readouterr().out.split("\n", 3)
+    assert "rank0.engine" in files and "'max_beam_width': 2" in limits
+    assert replies == (
+        f"beam 0: {second}\nbeam 1: {double.scripted_reply(snow, 1)}\n{first}"  # ModelRunner
+        f"{first}\n{second}\n{first}"  # the LLM API
+        f"W4A16_AWQ: {first}\nFP8: {first}\n{second}"  # quantized, and the PyTorch backend
+    )
+
+
+def test_the_lessons_cells_print_exactly_the_replies(vendor, tiny, tmp_path, capsys):
+    check_lesson(VENDOR_CELLS, tiny, tmp_path, capsys)
+    assert len(vendor("build")) == 4
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "error"),
+    [
+        ("runner = ModelRunner", "model_runner = ModelRunner", NameError),
+        ("num_beams=2", "beam_width=2", TypeError),
+        ("max_tokens=48", "max_new_tokens=48", TypeError),
+        ("from tensorrt_llm._tensorrt_engine import LLM", "from tensorrt_llm import LLM", TypeError),
+        ("torch.tensor(tokens,", "torch.tensor([tokens],", AssertionError),
+        ("[1, beam, start:end]", "[1, beam, start:]", AssertionError),
+        ("[1, beam, start:end]", "[1, 0, start:end]", AssertionError),
+        ("[0, 0, start:end]", "[0, 0, :end]", AssertionError),
+        ("text[len(shown) :]", "text", AssertionError),
+        (".text_diff", ".text", AssertionError),
+    ],
+)
+def test_a_planted_fault_in_the_cells_is_caught(vendor, tiny, tmp_path, capsys, right, wrong, error):
+    assert right in VENDOR_CELLS
+    with pytest.raises(error):
+        check_lesson(VENDOR_CELLS.replace(right, wrong), tiny, tmp_path, capsys)
+
+
+def check_adapter(engine, tokenizer):
+    prompts = [[5, 6, 7], [9] * 20, [1]]
+    requests = [Request(prompts[0], 41), Request(prompts[1], 90, (tokenizer.eos_token_id,)), Request(prompts[2], 900)]
+    jobs = [Job(request) for request in requests]
+    jobs[2].listener = lambda _: setattr(jobs[2], "done", True)
+    engine.run(take_from(list(jobs)))
+    scripts = [double.script(tokenizer, prompt) for prompt in prompts]
+    assert jobs[0].tokens == [next(scripts[0]) for _ in range(41)]  # past the end token, as a race needs
+    assert tokenizer.decode(jobs[1].tokens) == double.scripted_reply(prompts[1]) + tokenizer.eos_token
+    assert jobs[2].tokens == [next(scripts[2]) for _ in range(2)]
+
+
+def test_the_adapter_streams_ends_and_cancels(vendor, tiny):
+    engine = start("tensorrt-llm", tiny.folder)
+    check_adapter(engine, tiny.tokenizer)
+    assert [result.finished for result in vendor("abort")] == [True, True]
+    assert {params.top_k for params in vendor("generate")} == {1}
+    assert not vendor("load")[-1].enable_block_reuse
+
+    engine.run(take_from([Job(Request([1], 2, temperature=0.7, top_p=0.9, seed=-1))]))
+    params = vendor("generate")[-1]
+    assert (params.top_k, params.temperature, params.top_p, params.seed) == (0, 0.7, 0.9, 2**64 - 1)
+    with pytest.raises(CourseError, match="built for 8,192 tokens"):
+        engine.run(take_from([Job(Request([1], 8192))]))
+    engine.close()
+    assert not engine.llm._open
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "error"),
+    [
+        ("job.add(result.", "job.add(output.", NameError),
+        ("seed=request", "random_seed=request", TypeError),
+        ("token_ids[len(job.tokens) :]", "token_ids", AssertionError),
+        ("token_ids[len(job.tokens) :]", "token_ids[-1:]", CourseError),
+    ],
+)
+def test_a_planted_fault_in_the_adapter_is_caught(vendor, tiny, right, wrong, error):
+    source, namespace = inspect.getsource(import_module(ADAPTER)), {}
+    assert right in source
+    exec(source.replace(right, wrong), namespace)
+    with pytest.raises(error):
+        check_adapter(namespace["TensorRtLlm"](Spec.parse("tensorrt-llm"), tiny.folder, Capacity()), tiny.tokenizer)
+
+
+@pytest.mark.parametrize(("option", "algorithm"), [("fp8", "FP8"), ("awq", "W4A16_AWQ")])
+def test_a_quantized_engine_is_calibrated_and_reports_its_loss(vendor, tiny, option, algorithm):
+    engine = start(f"tensorrt-llm+{option}", tiny.folder)
+    assert vendor("build")[0]["pretrained_config"]["quantization"]["quant_algo"].name == algorithm
+    assert engine.loss([5, 9, 7, 3]) == pytest.approx(math.log(math.e + len(tiny.tokenizer) - 1) - 1)
+
+
+def test_engines_are_cached_by_model_settings_release_and_card(vendor, tiny, tmp_path, monkeypatch):
+    def builds(name="tensorrt-llm", folder=tiny.folder, **capacity):
+        before = len(vendor("build"))
+        start(name, folder, **capacity)
+        return len(vendor("build")) - before
+
+    assert [builds(), builds(), builds("tensorrt-llm+bf16", requests=32, length=500)] == [1, 0, 0]
+    assert [builds("tensorrt-llm+fp16"), builds("tensorrt-llm+awq"), builds(length=9000)] == [1, 1, 1]
+    assert builds(folder=shutil.copytree(tiny.folder, tmp_path / "other")) == 1
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Another Card")
+    assert builds() == 1
+    sys.modules["tensorrt_llm"].__version__ = "1.2.2"
+    assert builds() == 1
+
+
+def test_an_old_card_and_a_release_without_engines_are_explained(vendor, tiny, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 6))
+    with pytest.raises(CourseError, match="compute capability"):
+        start("tensorrt-llm+fp8", tiny.folder)
+    monkeypatch.setitem(sys.modules, "tensorrt_llm._tensorrt_engine", None)
+    del sys.modules[ADAPTER]
+    with pytest.raises(CourseError, match="builds no engines"):
+        start("tensorrt-llm", tiny.folder)
+
+
+def test_set_up_checks_its_needs_first_and_installs_in_order(monkeypatch, tmp_path):
+    commands, folder = [], tmp_path / "tensorrt-llm"
+    monkeypatch.setattr(environments, "environments_folder", lambda: tmp_path)
+    monkeypatch.setattr(environments, "_run", lambda command, _: commands.append(" ".join(command)))
+    for name, value in {"system": "Linux", "machine": "x86_64", "python_version": "3.13.0"}.items():
+        monkeypatch.setattr(environments.platform, name, lambda value=value: value)
+    monkeypatch.setattr(environments, "find_library", lambda _: None)
+    monkeypatch.setattr(shutil, "which", lambda _: None)
+    with pytest.raises(CourseError, match=r"needs Python 3\.12"):
+        environments.set_up("tensorrt-llm")
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    with pytest.raises(CourseError, match="libopenmpi-dev"):
+        environments.set_up("tensorrt-llm")
+    assert commands == []
+
+    monkeypatch.setattr(environments, "find_library", lambda name: name)
+    (packages := folder / "lib" / "python3.12" / "site-packages").mkdir(parents=True)
+    environments.set_up("tensorrt-llm")
+    assert commands[0] == f"python3.12 -m venv {folder}"
+    assert "cu130" in commands[1] and "tensorrt_llm==1.2.1" in commands[2]
+    assert (packages / "helpers" / "environments.py").exists()
+    assert environments.python_for("tensorrt-llm") == str(folder / "bin" / "python")

@@ -1,0 +1,30 @@
+import torch
+import torch.nn.functional as F
+
+
+def pack_counting_from_zero(input_ids, attention_mask):
+    kept = [row[mask.bool()] for row, mask in zip(input_ids, attention_mask, strict=True)]
+    positions = [torch.arange(len(row)) for row in kept]
+    return torch.cat(kept), torch.cat(positions), torch.cat([torch.full_like(row, n) for n, row in enumerate(kept)])
+
+
+def freed_too_soon(tensors):
+    in_use = [0] * 10
+    for size, written, read in tensors:
+        for step in range(written, read):
+            in_use[step] += size
+    return max(in_use)
+
+
+def unsorted_cuts(lengths, call_cost):
+    firsts = [lengths[:count] for count in range(1, len(lengths) + 1)]
+    costs = [call_cost + len(first) * max(first) + unsorted_cuts(lengths[len(first) :], call_cost) for first in firsts]
+    return min(costs, default=0)
+
+
+WRONG = {
+    "pack_batch": (pack_counting_from_zero, "left padding"),
+    "early_bias": (lambda weight, bias, added: F.linear(added, weight, bias), "doubles"),
+    "least_memory": (freed_too_soon, "last reads it"),
+    "cheapest_cost": (unsorted_cuts, "without sorting"),
+}
