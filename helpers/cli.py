@@ -110,6 +110,16 @@ def load(arguments: argparse.Namespace) -> None:
     print(curve_table(curve).to_string())
 
 
+def train(arguments: argparse.Namespace) -> None:
+    from helpers.backends import Model
+    from helpers.distill import train_head
+
+    if arguments.output.exists() or not arguments.output.parent.is_dir():
+        raise CourseError(f"{arguments.output} exists, or its folder does not: name a new file with --output.")
+    train_head(Model(arguments.model), arguments.output, arguments.batches, arguments.steps)
+    print(f"Saved. To use it with mini+redrafter, set TPS_HEAD={arguments.output}")
+
+
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise CourseError(f"{message[0].upper()}{message[1:]}: see `{self.prog} --help`.")
@@ -186,6 +196,12 @@ def parser() -> Parser:
     sub = command(load, "measure the server under load, beside the engine alone", runs_model=True)
     sub.add_argument("--clients", type=counts, default="1,4,16,32", metavar="N,N", help="default: 1,4,16,32")
     add_recording_options(sub, "save the curve in FOLDER/load")
+
+    sub = command(train, "train a draft head for mini+redrafter")
+    sub.add_argument("--model", help="the model that it will guess for")
+    sub.add_argument("--output", type=Path, required=True, metavar="FILE", help="a new .safetensors file")
+    sub.add_argument("--batches", type=count, default=24, metavar="N", help="of 96 replies to learn from (default: 24)")
+    sub.add_argument("--steps", type=count, default=3000, metavar="N", help="of training (default: 3000)")
     return tps
 
 

@@ -22,6 +22,15 @@ def model_name(small: bool = False) -> str:
     return chosen or (GPU_MODEL if default_device() == "cuda" else CPU_MODEL)
 
 
+def draft_folder(target: Path) -> Path:
+    """The model that guesses for `+draft`: TPS_DRAFT, or the small default. It must spell tokens as the target does."""
+    folder = model_folder(name := os.environ.get("TPS_DRAFT") or CPU_MODEL)
+    spellings = [(load_config(each).vocab_size, load_tokenizer(each).get_vocab()) for each in (folder, target)]
+    if spellings[0] != spellings[1]:
+        raise CourseError(f"The draft model {name} has another vocabulary: set TPS_DRAFT to one that shares it.")
+    return folder
+
+
 def is_random(name: str) -> bool:
     return name.startswith("random:")
 

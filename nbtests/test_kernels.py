@@ -10,6 +10,8 @@ import torch.nn.functional as F
 if not find_spec("triton"):
     pytest.skip("Triton is not installed", allow_module_level=True)
 
+from speculating import FREE, Oracle, continuation, finish
+
 from helpers.mini.blocks import BLOCK
 from helpers.mini.config import Config
 from helpers.mini.graphed import GraphRunner
@@ -20,6 +22,8 @@ from helpers.mini.quantized import PackedLinear
 from helpers.mini.rounding import restore_groups, round_rows, round_to_groups
 from helpers.mini.sampling import Sampler, choose
 from helpers.mini.scheduler import Scheduler, Sequence
+from helpers.mini.speculation.loop import SpeculativeScheduler
+from helpers.mini.speculation.pacing import Pacer
 from helpers.mini.weights import load_decoder
 
 GPU = torch.cuda.is_available()
@@ -109,7 +113,9 @@ def test_attention_over_scattered_blocks(dtype, steps, heads, kv_heads, size, wi
 @pytest.mark.parametrize(("layout", "settings"), [("qwen2", {}), ("qwen3", {"head_dim": 16})])
 def test_the_graph_runner_gives_hugging_faces_tokens(save_model, layout, settings):
     reference, folder = save_model(layout, num_hidden_layers=2 if GPU else 1, num_key_value_heads=1, **settings)
-    scheduler = Scheduler(GraphRunner(load_decoder(folder, DEVICE), blocks=6, seats=3, graphs=GPU), step_tokens=24)
+    scheduler = Scheduler(
+        GraphRunner(load_decoder(folder, DEVICE, plain=True), blocks=6, seats=3, graphs=GPU), step_tokens=24
+    )
     draw = random.Random(0)
     shared = draw.choices(range(300), k=18)
     prompts = [shared + draw.choices(range(300), k=length) for length in (9, 1, 20, 3)] + [[5]]
@@ -123,3 +129,14 @@ def test_the_graph_runner_gives_hugging_faces_tokens(save_model, layout, setting
         logits = reference(torch.tensor([sequence.prompt + sequence.reply])).logits[0, len(sequence.prompt) - 1 : -1]
         assert len(sequence.reply) == sequence.max_new_tokens
         assert sequence.reply == choose(logits, [Sampler(index % 2, 0.9, seed=index)] * len(logits)).tolist()
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_the_graph_runner_checks_trees_of_guesses(save_model, window):
+    sizes = {"num_hidden_layers": 2 if GPU else 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    reference, folder = save_model("mistral", sliding_window=window, intermediate_size=16, vocab_size=24, **sizes)
+    runner = GraphRunner(load_decoder(folder, DEVICE, plain=True), blocks=12, seats=2, graphs=GPU)
+    sequences = [Sequence([user] * (3 + 9 * user), 40 if GPU else 9, Sampler(user, seed=1)) for user in range(2)]
+    expected = {sequence: continuation(reference, sequence) for sequence in sequences}
+    growth = finish(SpeculativeScheduler(runner, Oracle(expected, 24), Pacer(FREE), step_tokens=6), sequences)
+    assert [sequence.reply for sequence in sequences] == list(expected.values()) and max(growth) > 2

@@ -27,14 +27,14 @@ class Ledger:
 
     def start(self, chunks):
         self.steps.append(chunks)
-        slots = {each: [block * BLOCK + at for block in each.table for at in range(BLOCK)] for each, _, _ in chunks}
-        for sequence, start, count in chunks:
+        slots = {each: [block * BLOCK + at for block in each.table for at in range(BLOCK)] for each, *_ in chunks}
+        for sequence, start, count, _ in chunks:
             tokens = sequence.prompt[start : start + count] or [self.newest[sequence.seat]]
             for slot, token in zip(slots[sequence][start : start + count], tokens, strict=True):
                 self.cache[slot] = token
         answers = {
             sequence.seat: fingerprint(self.cache[slot] for slot in slots[sequence][: start + count])
-            for sequence, start, count in chunks
+            for sequence, start, count, _ in chunks
             if start + count >= len(sequence.prompt)
         }
         self.newest |= answers

@@ -13,7 +13,7 @@ from helpers.errors import CourseError, first_line
 from helpers.machine import default_device, dtype_name
 from helpers.mini.generate import pad_left
 from helpers.mini.sampling import Sampler, choose
-from helpers.models import trust_remote_code
+from helpers.models import draft_folder, trust_remote_code
 
 
 def load_hf_model(folder: Path, device: str, dtype: torch.dtype) -> Any:
@@ -30,6 +30,21 @@ def load_hf_model(folder: Path, device: str, dtype: torch.dtype) -> Any:
     return model.to(device)
 
 
+class Delivery:
+    """A streamer: `generate` hands it the prompts, and then each step's new tokens."""
+
+    def __init__(self, jobs: list[Job]) -> None:
+        self.jobs, self.started = jobs, False
+
+    def put(self, tokens: torch.Tensor) -> None:
+        for job, new in zip(self.jobs, tokens.reshape(len(self.jobs), -1).tolist(), strict=True):
+            job.add(new if self.started else [])
+        self.started = True
+
+    def end(self) -> None:
+        pass
+
+
 class HuggingFace:
     def __init__(self, spec: Spec, folder: Path, capacity: Capacity) -> None:
         device = default_device()
@@ -40,9 +55,14 @@ class HuggingFace:
             compile_config = CompileConfig(mode="reduce-overhead" if device == "cuda" else "default")
             compile_config._compile_all_devices = True  # or `generate` compiles on CUDA only
             self.settings = {"cache_implementation": "static", "compile_config": compile_config}
+        elif spec.drafter == "ngram":
+            self.settings = {"prompt_lookup_num_tokens": 10, "max_matching_ngram_size": 4}
+        elif spec.drafter == "draft":
+            self.settings = {"assistant_model": load_hf_model(draft_folder(folder), device, self.model.dtype)}
+        self.most_jobs = 1 if spec.drafter else MAX_BATCH  # it speculates for one request at a time
 
     def run(self, take: Take) -> None:
-        while jobs := take(MAX_BATCH):
+        while jobs := take(self.most_jobs):
             # Padded together, a long prompt and another's long reply could pass the context window.
             longest = max(len(job.request.prompt) for job in jobs) + max(job.request.max_new_tokens for job in jobs)
             fits = longest <= getattr(self.model.config, "max_position_embeddings", longest)
@@ -55,13 +75,12 @@ class HuggingFace:
         mask = torch.arange(tokens.shape[1]) >= torch.tensor(padding)[:, None]
         samplers = [Sampler(request.temperature, request.top_p, request.seed) for request in requests]
 
-        def sample(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        def sample(so_far: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             """`generate` has one temperature and one seed for a whole batch, so leave it a single choice per row."""
-            return torch.zeros_like(scores).scatter_(1, choose(scores, samplers)[:, None], 1.0)
+            chosen = choose(scores, [sampler.at(so_far.shape[1] - tokens.shape[1]) for sampler in samplers])
+            return torch.zeros_like(scores).scatter_(1, chosen[:, None], 1.0)
 
-        def deliver(so_far: torch.Tensor, _: object) -> torch.Tensor:
-            for job, token in zip(jobs, so_far[:, -1].tolist(), strict=True):
-                job.add([token])
+        def done(so_far: torch.Tensor, _: object) -> torch.Tensor:
             return torch.tensor([job.done for job in jobs], device=so_far.device)
 
         self.model.generate(
@@ -70,7 +89,8 @@ class HuggingFace:
             max_new_tokens=max(request.max_new_tokens for request in requests),
             do_sample=False,
             logits_processor=[sample] if any(request.temperature for request in requests) else [],
-            stopping_criteria=[deliver],
+            stopping_criteria=[done],
+            streamer=Delivery(jobs),
             **self.settings,
         )
 
@@ -80,6 +100,6 @@ class HuggingFace:
         return self.model(batch, labels=batch).loss.item()
 
     def close(self) -> None:
-        self.model = None
-        if self.settings:
+        compiled, self.model, self.settings = "compile_config" in self.settings, None, {}
+        if compiled:
             torch.compiler.reset()  # compiled graphs hold on to the weights

@@ -1,5 +1,6 @@
 """The course's own engine."""
 
+import os
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,12 +17,19 @@ from helpers.machine import default_device, dtype_name
 from helpers.mini.blocks import blocks_for
 from helpers.mini.config import Config, UnsupportedModel
 from helpers.mini.generate import all_logits
+from helpers.mini.model import Decoder
 from helpers.mini.paged import EagerRunner
 from helpers.mini.sampling import Sampler
 from helpers.mini.scheduler import Scheduler, Sequence
+from helpers.mini.speculation.drafters import DraftModel, Lookup, ReDrafter
+from helpers.mini.speculation.head import load_head
+from helpers.mini.speculation.loop import Drafter, SpeculativeScheduler, measure_costs
+from helpers.mini.speculation.pacing import Pacer
 from helpers.mini.weights import load_decoder
-from helpers.models import load_config
+from helpers.models import draft_folder, load_config
+from helpers.paths import DATA
 
+SHIPPED_HEAD = DATA / "draft_head.safetensors"
 # The most tokens in a step: enough to use the device's arithmetic, and few enough not to stall those who are decoding.
 STEP_TOKENS = {"cuda": 4096, "mps": 512, "cpu": 512}
 
@@ -31,31 +39,54 @@ def kernels_run_on(device: str) -> bool:
     return device == "cuda" and torch.cuda.get_device_capability() >= (8, 0) and find_spec("triton") is not None
 
 
+def make_runner(spec: Spec, model: Decoder, blocks: int) -> EagerRunner:
+    if not kernels_run_on(model.embedding.device.type) or "eager" in spec.options:
+        return EagerRunner(model, blocks, MAX_BATCH)
+    from helpers.mini.graphed import GraphRunner
+
+    return GraphRunner(model, blocks, MAX_BATCH, graphs="kernels" not in spec.options)
+
+
+def make_drafter(spec: Spec, folder: Path, target: EagerRunner) -> Drafter:
+    like = target.model.embedding
+    if spec.drafter == "draft":
+        draft = load_decoder(draft_folder(folder), like.device.type, like.dtype, int8=spec.quantization is not None)
+        return DraftModel(make_runner(spec, draft, target.blocks), target)
+    if spec.drafter == "redrafter":
+        return ReDrafter(load_head(Path(os.environ.get("TPS_HEAD") or SHIPPED_HEAD), folder).to(like.device))
+    return Lookup()
+
+
 class Mini:
     def __init__(self, spec: Spec, folder: Path, capacity: Capacity) -> None:
         device, started = default_device(), time.perf_counter()
         if "kernels" in spec.options and not kernels_run_on(device):
             raise CourseError("mini+kernels needs Triton and an NVIDIA GPU from 2020 or later: use plain mini.")
+        self.step_tokens = STEP_TOKENS[device]
+        self.speculation: tuple[Drafter, Pacer] | None = None
         try:
             config = Config.from_hf(load_config(folder))
             group = 64 if config.width % 128 or config.ffn % 128 else 128
-            folder, note = checkpoint_as(folder, "awq" if spec.quantization == "int4" else None, group)
+            stored, note = checkpoint_as(folder, "awq" if spec.quantization == "int4" else None, group)
             convert_s = time.perf_counter() - started
-            model = load_decoder(folder, device, dtype_of(spec, device), int8=spec.quantization is not None)
+            model = load_decoder(stored, device, dtype_of(spec, device), int8=spec.quantization is not None)
+            self.runner = make_runner(spec, model, capacity.requests * blocks_for(capacity.length))
+            if spec.drafter:
+                pacer = Pacer(measure_costs(self.runner))
+                self.speculation = make_drafter(spec, folder, self.runner), pacer
         except UnsupportedModel as error:
             raise CourseError(str(error)) from error
-        blocks, self.step_tokens = capacity.requests * blocks_for(capacity.length), STEP_TOKENS[device]
-        if kernels_run_on(device) and "eager" not in spec.options:
-            from helpers.mini.graphed import GraphRunner
+        step_ms = pacer.costs.milliseconds if spec.drafter else {}
+        self.details = Details(dtype_name(model.embedding.dtype), convert_s=convert_s, note=note, step_ms=step_ms)
 
-            self.runner: EagerRunner = GraphRunner(model, blocks, MAX_BATCH, graphs="kernels" not in spec.options)
-        else:
-            self.runner = EagerRunner(model, blocks, MAX_BATCH)
-        self.details = Details(dtype_name(model.embedding.dtype), convert_s=convert_s, note=note)
+    def new_scheduler(self) -> Scheduler:
+        """It remembers no prefixes, so a benchmark's repeated prompts are never free."""
+        if self.speculation:
+            return SpeculativeScheduler(self.runner, *self.speculation, self.step_tokens)
+        return Scheduler(self.runner, self.step_tokens)
 
     def run(self, take: Take) -> None:
-        # A new scheduler remembers no prefixes, so a benchmark's repeated prompts are never free.
-        scheduler, jobs = Scheduler(self.runner, self.step_tokens), dict[Sequence, Job]()
+        scheduler, jobs = self.new_scheduler(), dict[Sequence, Job]()
         while True:
             for job in take(MAX_BATCH - len(jobs)):
                 request = job.request
@@ -64,7 +95,7 @@ class Mini:
             if not jobs:
                 return
             for sequence in scheduler.step():
-                jobs[sequence].add(sequence.reply[-1:])
+                jobs[sequence].add(sequence.reply[len(jobs[sequence].tokens) :])
             for sequence in [sequence for sequence, job in jobs.items() if job.done]:
                 sequence.stopped = True
                 del jobs[sequence]
@@ -74,4 +105,5 @@ class Mini:
         return F.cross_entropy(logits, torch.tensor(tokens[1:], device=logits.device)).item()
 
     def close(self) -> None:
-        vars(self).pop("runner", None)
+        for name in ("runner", "speculation"):
+            vars(self).pop(name, None)

@@ -13,8 +13,13 @@ from helpers.backends.onnx_export import exported
 from helpers.backends.onnx_steps import INT8_BLOCK
 from helpers.backends.protocol import MAX_BATCH, Capacity, Details, Job, Take
 from helpers.backends.spec import Spec
-from helpers.mini.sampling import Sampler
+from helpers.mini.sampling import Sampler, choose
+from helpers.mini.speculation.drafters import look_up
+from helpers.mini.speculation.pacing import TIMED_CONTEXT, TIMED_SIZES, Pacer, StepCosts
+from helpers.mini.speculation.tree import accepted_nodes
+from helpers.models import load_config
 
+Step = Callable[[list, list], np.ndarray]
 PREFILL_CHUNK = 512  # attention holds a score for every pair of a new token and a cached one
 
 
@@ -43,13 +48,19 @@ class Onnx:
         _, kv_heads, _, head_dim = caches[0].shape
         # [2 * layers, requests, G, length, D]. Running requests hold the first rows.
         self.cache = np.zeros((len(caches), capacity.requests, kv_heads, capacity.length, head_dim), np.float32)
+        self.decoders: dict[tuple[int, int], Step] = {}
+        self.pacer = None
+        if spec.drafter:
+            start = min(TIMED_CONTEXT, load_config(folder).max_position_embeddings - TIMED_SIZES[-1])
+            self._reserve(1, start + TIMED_SIZES[-1])
+            self.pacer = Pacer(StepCosts.measure(lambda size: self._decoder(1, size)([[0] * size], [start])))
+            self.details.step_ms.update(self.pacer.costs.milliseconds)
 
     def run(self, take: Take) -> None:
         running: list[tuple[Job, Sampler]] = []
-        decode = None
         while True:
             for job in take(MAX_BATCH - len(running)):
-                request, decode = job.request, None
+                request = job.request
                 self._reserve(len(running) + 1, len(request.prompt) + request.max_new_tokens)
                 running.append((job, Sampler(request.temperature, request.top_p, request.seed)))
                 for start in range(0, len(request.prompt), PREFILL_CHUNK):
@@ -60,14 +71,30 @@ class Onnx:
                 return
             for row in reversed(range(len(running))):
                 if running[row][0].done:  # the last row fills the gap
-                    last, decode = running.pop(), None
+                    last = running.pop()
                     if row < len(running):
                         running[row], length = last, _position(last[0])
                         self.cache[:, row, :, :length] = self.cache[:, len(running), :, :length]
-            if running:
-                decode = decode or self._bind(0, len(running), 1)
-                jobs = [job for job, _ in running]
+            if self.pacer and len(running) == 1:  # the operator continues a cache by several tokens for one row only
+                self._speculate(*running[0], self.pacer)
+            elif running:
+                jobs, decode = [job for job, _ in running], self._decoder(len(running), 1)
                 _deliver(running, decode([job.tokens[-1:] for job in jobs], [_position(job) for job in jobs]))
+
+    def _speculate(self, job: Job, sampler: Sampler, pacer: Pacer) -> None:
+        """A lookup guesses one chain, which needs no tree mask and leaves no gaps in the cache."""
+        guesses, done = look_up(job.request.prompt + job.tokens), len(job.tokens)
+        (tree,) = pacer.prune([guesses], [job.request.max_new_tokens - done - 1])
+        (logits,) = self._decoder(1, len(tree))([[job.tokens[-1], *tree[-1]]], [_position(job)])
+        choices = [_choose(row, sampler.at(done + ahead)) for ahead, row in enumerate(logits)]
+        accepted = choices[: len(accepted_nodes(tree, choices))]
+        pacer.learn([guesses], [tree], [accepted])
+        job.add(accepted)
+
+    def _decoder(self, rows: int, count: int) -> Step:
+        if (rows, count) not in self.decoders:
+            self.decoders[rows, count] = self._bind(0, rows, count, kept=count)
+        return self.decoders[rows, count]
 
     def _reserve(self, rows: int, length: int) -> None:
         old, (caches, held_rows, kv_heads, held_length, head_dim) = self.cache, self.cache.shape
@@ -75,8 +102,9 @@ class Onnx:
             rows = held_rows if rows <= held_rows else min(2 * held_rows, MAX_BATCH)
             self.cache = np.zeros((caches, rows, kv_heads, max(length, held_length), head_dim), np.float32)
             self.cache[:, :held_rows, :, :held_length] = old
+            self.decoders.clear()  # they hold the old addresses
 
-    def _bind(self, first_row: int, rows: int, count: int, kept: int = 1) -> Callable[[list, list], np.ndarray]:
+    def _bind(self, first_row: int, rows: int, count: int, kept: int = 1) -> Step:
         """A function from tokens [rows, count], and where each row starts, to logits [rows, kept, vocabulary].
 
         ONNX Runtime is given the addresses of our arrays once, so a step allocates and copies next to nothing.
@@ -106,7 +134,7 @@ class Onnx:
         return F.cross_entropy(torch.from_numpy(logits[0, :-1]), torch.tensor(tokens[1:])).item()
 
     def close(self) -> None:
-        for name in ("session", "cache"):
+        for name in ("decoders", "session", "cache"):
             vars(self).pop(name, None)
 
 
@@ -117,5 +145,9 @@ def _position(job: Job) -> int:
 
 def _deliver(running: list[tuple[Job, Sampler]], logits: np.ndarray) -> None:
     for (job, sampler), row in zip(running, logits[:, -1], strict=True):
-        # Greedy stays in NumPy, so that PyTorch's threads are not woken to compete with ONNX Runtime's.
-        job.add([int(sampler(torch.from_numpy(row)) if sampler.temperature else row.argmax())])
+        job.add([_choose(row, sampler.at(len(job.tokens)))])
+
+
+def _choose(logits: np.ndarray, sampler: Sampler) -> int:
+    """Greedy stays in NumPy, so that PyTorch's threads are not woken to compete with ONNX Runtime's."""
+    return int(choose(torch.from_numpy(logits[None]), [sampler]) if sampler.temperature else logits.argmax())

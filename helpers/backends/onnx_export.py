@@ -45,7 +45,7 @@ def _write(folder: Path, target: Path, form: str) -> None:
     if getattr(load_config(folder), "quantization_config", None):
         raise CourseError("onnx exports float checkpoints only: give it the original model, and +int8 if you like.")
     try:
-        decoder = load_decoder(folder, "cpu", dtype)
+        decoder = load_decoder(folder, "cpu", dtype, plain=True)
     except UnsupportedModel as error:
         raise CourseError(f"onnx exports mini's decoder, and {error}") from error
     config = decoder.config

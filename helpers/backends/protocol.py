@@ -1,9 +1,10 @@
 """What every engine offers. Engines deal in token ids; text is the caller's business."""
 
+import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 MAX_BATCH = 32
 
@@ -60,6 +61,7 @@ class Details:
     versions: dict[str, str] = field(default_factory=dict)
     convert_s: float = 0.0
     note: str = ""
+    step_ms: dict[str, float] = field(default_factory=dict)  # by tokens in the step, if it speculates
 
 
 class Engine(Protocol):
@@ -81,3 +83,12 @@ def take_from(waiting: list[Job]) -> Take:
         return taken
 
     return take
+
+
+async def serve_concurrently(reply: Callable[[Job], Coroutine[Any, Any, None]], take: Take) -> None:
+    """For vendors' engines, which batch by themselves and answer each request in a coroutine."""
+    running: set[asyncio.Task[None]] = set()
+    while running := running | {asyncio.create_task(reply(job)) for job in take(MAX_BATCH - len(running))}:
+        finished, running = await asyncio.wait(running, timeout=0.002, return_when=asyncio.FIRST_COMPLETED)
+        for task in finished:
+            task.result()

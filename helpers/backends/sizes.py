@@ -1,7 +1,7 @@
 """How many bytes an engine holds and reads, worked out from the checkpoint before anything is loaded."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from helpers.backends.spec import QUANTIZED_BITS, Spec
 from helpers.errors import CourseError
 from helpers.machine import DTYPES, default_dtype
 from helpers.mini.weights import shard_files
-from helpers.models import load_config
+from helpers.models import draft_folder, load_config
 
 
 def kv_bytes_per_token(config: Any, bytes_per_value: float) -> float:
@@ -51,7 +51,11 @@ class Sizes:
         head_bytes = 1 if spec.quantization in ("int8", "int4") else float_bytes  # vendors leave it in floats
         read = round(matrices * matrix_bytes + table * head_bytes + others * float_bytes)
         unread = 0 if config.tie_word_embeddings and head_bytes > 1 else table * float_bytes
-        return cls(read + unread, read, round(kv_bytes_per_token(config, float_bytes)))
+        weights, kv_per_token = read + unread, round(kv_bytes_per_token(config, float_bytes))
+        if spec.drafter == "draft":
+            draft = cls.of(replace(spec, options=spec.options - {"draft"}), draft_folder(folder), device)
+            weights, kv_per_token = weights + draft.weights, kv_per_token + draft.kv_per_token
+        return cls(weights, read, kv_per_token)
 
     def memory(self, capacity: Capacity) -> int:
         return self.weights + capacity.requests * capacity.length * self.kv_per_token

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from helpers.errors import CourseError
 
 FLOATS = ("fp32", "bf16", "fp16")
+DRAFTERS = ("ngram", "draft", "redrafter")
 # Bits per weight in a layer's matrices, scales and zeros included.
 QUANTIZED_BITS = {"fp8": 8.0, "awq": 4 + 20 / 128, "int8": 8.0, "int4": 4 + 32 / 128}
 
@@ -18,9 +19,9 @@ class Kind:
 
 
 KINDS = {
-    "hf": Kind("hf:HuggingFace", (FLOATS, ("compile",))),
-    "mini": Kind("mini:Mini", (FLOATS, ("int8", "int4"), ("eager", "kernels"))),
-    "onnx": Kind("onnx:Onnx", (("fp32",), ("int8",)), cpu_only=True),
+    "hf": Kind("hf:HuggingFace", (FLOATS, ("compile", "ngram", "draft"))),
+    "mini": Kind("mini:Mini", (FLOATS, ("int8", "int4"), ("eager", "kernels"), DRAFTERS)),
+    "onnx": Kind("onnx:Onnx", (("fp32",), ("int8",), ("ngram",)), cpu_only=True),
     "turbomind": Kind("turbomind:TurboMind", (("bf16", "fp16"), ("fp8", "awq")), "lmdeploy"),
     "tensorrt-llm": Kind("tensorrt_llm:TensorRtLlm", (("bf16", "fp16"), ("fp8", "awq")), "tensorrt_llm"),
 }
@@ -53,6 +54,10 @@ class Spec:
     @property
     def float_type(self) -> str | None:
         return next((option for option in FLOATS if option in self.options), None)
+
+    @property
+    def drafter(self) -> str | None:
+        return next((option for option in DRAFTERS if option in self.options), None)
 
     @property
     def quantization(self) -> str | None:

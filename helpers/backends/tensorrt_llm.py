@@ -4,7 +4,6 @@ import asyncio
 import json
 import re
 import time
-from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from tensorrt_llm import SamplingParams
 from tensorrt_llm.llmapi import KvCacheConfig
 
 from helpers.backends.checkpoints import fingerprint
-from helpers.backends.protocol import MAX_BATCH, Capacity, Details, Job, Take
+from helpers.backends.protocol import MAX_BATCH, Capacity, Details, Job, Take, serve_concurrently
 from helpers.backends.sizes import dtype_of
 from helpers.backends.spec import Spec
 from helpers.errors import CourseError
@@ -139,11 +138,3 @@ class TensorRtLlm:
 
     def close(self) -> None:
         self.llm.shutdown()
-
-
-async def serve_concurrently(reply: Callable[[Job], Coroutine[Any, Any, None]], take: Take) -> None:
-    running: set[asyncio.Task[None]] = set()
-    while running := running | {asyncio.create_task(reply(job)) for job in take(MAX_BATCH - len(running))}:
-        finished, running = await asyncio.wait(running, timeout=0.002, return_when=asyncio.FIRST_COMPLETED)
-        for task in finished:
-            task.result()

@@ -11,7 +11,7 @@ import lmdeploy
 from lmdeploy import GenerationConfig, TurbomindEngineConfig, turbomind
 
 from helpers.backends.checkpoints import checkpoint_as
-from helpers.backends.protocol import MAX_BATCH, Capacity, Details, Job, Take
+from helpers.backends.protocol import MAX_BATCH, Capacity, Details, Job, Take, serve_concurrently
 from helpers.backends.sizes import Sizes, head_size
 from helpers.backends.spec import Spec
 from helpers.errors import CourseError, first_line
@@ -57,14 +57,7 @@ class TurboMind:
         )
 
     def run(self, take: Take) -> None:
-        asyncio.run(self._serve(take))
-
-    async def _serve(self, take: Take) -> None:
-        running: set[asyncio.Task[None]] = set()
-        while running := running | {asyncio.create_task(self._reply(job)) for job in take(MAX_BATCH - len(running))}:
-            finished, running = await asyncio.wait(running, timeout=0.002, return_when=asyncio.FIRST_COMPLETED)
-            for task in finished:
-                task.result()
+        asyncio.run(serve_concurrently(self._reply, take))
 
     async def _reply(self, job: Job) -> None:
         request = job.request

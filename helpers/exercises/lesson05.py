@@ -76,7 +76,11 @@ EXERCISES = [
     ),
     Exercise(
         least_memory,
-        lambda: [([(4, 0, 1), (2, 1, 2), (3, 2, 3)],), ([(1, 0, 4), (3, 1, 2), (2, 2, 3), (4, 4, 5)],)],
+        lambda: [
+            ([(4, 0, 1), (2, 1, 2), (3, 2, 3)],),
+            ([(1, 0, 4), (3, 1, 2), (2, 2, 3), (4, 4, 5)],),
+            ([(2, 0, 3), (2, 1, 2)],),
+        ],
         "No plan can overlap two tensors that are alive in the same step. Which step has the most alive?",
         {
             "that gives every tensor its own memory, even after its last read": lambda ts: sum(t[0] for t in ts),

@@ -154,6 +154,7 @@ def _report(entrants: list[Entrant], model: Model, workloads: list[Workload], ba
             samples = {
                 name: [getattr(timed, name) for timed in passes]
                 for name in ("tokens_per_s", "decode_tokens_per_s", "ttft_ms", "seconds")
+                + ("tokens_per_step",) * bool(entrant.spec.drafter)
             }
             medians = {name: None if None in values else statistics.median(values) for name, values in samples.items()}
             replies = passes[-1].replies
@@ -186,6 +187,7 @@ def _report(entrants: list[Entrant], model: Model, workloads: list[Workload], ba
                     "load_s": entrant.load_s,
                     "convert_s": details.convert_s,
                     "warm_up_s": entrant.warm_ups[index].seconds,
+                    **({"step_ms": details.step_ms} if details.step_ms else {}),
                     "heat": entrant.heat,
                     "samples": samples,
                     "versions": details.versions,

@@ -29,6 +29,7 @@ class Pass:
     tokens_per_s: float
     decode_tokens_per_s: float | None  # None when no reply has a second token
     ttft_ms: float
+    tokens_per_step: float | None  # of decoding; tokens that arrive together came from one step
 
 
 class Schedule:
@@ -68,10 +69,12 @@ def time_pass(engine: LoadedEngine, workload: Workload) -> Pass:
         )
     seconds = max(job.times[-1] for job in jobs) - schedule.start
     waits = [job.times[0] - asked for job, asked in zip(jobs, schedule.asked_at, strict=True)]
+    steps = sum(len(set(job.times)) - 1 for job in jobs)
     return Pass(
         replies=[job.tokens for job in jobs],
         seconds=seconds,
         tokens_per_s=sum(len(job.tokens) for job in jobs) / seconds,
         decode_tokens_per_s=decode_rate([job.times for job in jobs]),
         ttft_ms=1000 * statistics.median(waits),
+        tokens_per_step=sum(len(job.tokens) - 1 for job in jobs) / steps if steps else None,
     )

@@ -4,5 +4,6 @@ Read it in this order:
     the model       config, model, cache, weights, sampling, generate
     fewer bits      rounding, calibrate, quantized
     many users      blocks, scheduler, paged
+    guessing ahead  speculation/
     the GPU         kernels/, graphed
 """

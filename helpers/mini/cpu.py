@@ -1,29 +1,51 @@
-"""Matrix products on a CPU, where PyTorch's default choice leaves speed behind in two cases."""
+"""A CPU's layers. PyTorch's default product is tuned for many rows, and a decode step has one or a few.
 
-import math
+Its two other matrix libraries rearrange the weights once, so that a few rows cost little more than reading them.
+"""
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from helpers.mini.model import Linear
+from helpers.mini.model import Linear, Norm
 
-FEW_ROWS = 8  # up to here a product waits for memory, not for arithmetic
-THIN_ROWS = 64
 NATIVE_BF16 = torch.cpu._is_avx512_bf16_supported()
 
 
-class CpuLinear(Linear):
+class OneDnnLinear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.packed, self.bias = torch.ops.mkldnn._reorder_linear_weight(weight, 4), bias
+
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
-        rows = x.numel() // x.shape[-1]
-        if weight.dtype == torch.float32:
-            if rows <= THIN_ROWS and bias is None:
-                # The matrix library may give a thin product to one core. As a batch, each core reads a slab.
-                slabs = weight.view(math.gcd(torch.get_num_threads(), len(weight)), -1, x.shape[-1])
-                y = torch.bmm(x.reshape(1, rows, -1).expand(len(slabs), -1, -1), slabs.mT)
-                return y.transpose(0, 1).reshape(*x.shape[:-1], -1)
-        elif rows > FEW_ROWS and not (NATIVE_BF16 and weight.dtype == torch.bfloat16):
-            # Without 16-bit instructions, widening the matrix once beats widening it for every row.
-            return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
-        return F.linear(x, weight, bias)
+        return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
+
+
+class FbgemmLinear(nn.Module):
+    """16-bit weights where the CPU has no 16-bit arithmetic: each is widened in a register, once for several rows.
+
+    They are held as fp16, which is exact for every bf16 from 2^-17 to 2^15, and within 2^-25 for smaller ones.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), None if bias is None else bias.float())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.quantized.linear_dynamic_fp16(x.float(), self.packed).to(x.dtype)
+
+
+def cpu_linear(weight: Tensor, bias: Tensor | None) -> nn.Module:
+    if "fbgemm" not in torch.backends.quantized.supported_engines:  # not an x86
+        return Linear(weight, bias)
+    if weight.dtype == torch.float32:
+        return OneDnnLinear(weight, bias)
+    return (Linear if NATIVE_BF16 and weight.dtype == torch.bfloat16 else FbgemmLinear)(weight, bias)
+
+
+class CpuNorm(Norm):
+    def forward(self, x: Tensor) -> Tensor:
+        """PyTorch's own is ten operations on a CPU. For one token, Python can do the arithmetic on the one number."""
+        if x.numel() != len(self.weight):
+            return super().forward(x)
+        length = torch.linalg.vector_norm(x, dtype=torch.float32).item()
+        return (x * (length * length / x.numel() + self.eps) ** -0.5).mul_(self.weight)

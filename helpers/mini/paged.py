@@ -11,10 +11,12 @@ from helpers.mini.cache import attention
 from helpers.mini.model import Decoder
 from helpers.mini.sampling import choose
 from helpers.mini.scheduler import Chunk, Sequence, Tokens
+from helpers.mini.speculation.tree import tree_mask
 
 
 class EagerRunner:
     runs_ahead = False
+    states: Tensor  # the hidden states [answers, W] that chose the last step's tokens
 
     def __init__(self, model: Decoder, blocks: int, seats: int = 32) -> None:
         self.model, self.seats = model, seats
@@ -22,23 +24,28 @@ class EagerRunner:
 
     def allocate(self, blocks: int) -> None:
         config, like = self.model.config, self.model.embedding
-        self.keys: tuple[Tensor, ...] = ()
-        self.values: tuple[Tensor, ...] = ()  # let go of the old cache first
-        shape = (config.layers, blocks * BLOCK, config.kv_heads, config.head_dim)
-        self.keys, self.values, self.blocks = like.new_empty(shape).unbind(), like.new_empty(shape).unbind(), blocks
+        for name in ("cache", "keys", "values"):  # let go of the old cache first
+            vars(self).pop(name, None)
+        self.cache = like.new_empty(2, config.layers, blocks * BLOCK, config.kv_heads, config.head_dim)
+        self.keys, self.values, self.blocks = self.cache[0].unbind(), self.cache[1].unbind(), blocks
 
     @torch.inference_mode()
     def start(self, chunks: list[Chunk]) -> Tokens:
-        tokens, positions, last_of_chunk = [], [], []
+        tokens, positions, samplers, answers = [], [], [], list[int]()
         for chunk in chunks:
-            sequence, start, count = chunk
-            tokens += sequence.prompt[start : start + count] or sequence.reply[-1:]
-            positions += range(start, start + count)
-            last_of_chunk += [len(tokens) - 1] * chunk.gives_token
+            tokens += chunk.tokens
+            positions += _positions(chunk)
+            samplers += (own := chunk.samplers)
+            answers += range(len(tokens) - len(own), len(tokens))
         inputs = torch.tensor([[tokens], [positions]], device=self.model.embedding.device)
-        hidden = self.model(inputs[0], inputs[1], PagedStep(self, chunks))
-        samplers = [chunk.sequence.sampler for chunk in chunks if chunk.gives_token]
-        return choose(self.model.logits(hidden[0, last_of_chunk]), samplers).tolist
+        self.states = self.model(inputs[0], inputs[1], PagedStep(self, chunks))[0, answers]
+        return choose(self.model.logits(self.states), samplers).tolist if answers else list
+
+    @torch.inference_mode()
+    def move(self, sequence: Sequence, sources: list[int], start: int) -> None:
+        """Copy a sequence's keys and values from those places to the ones from `start` on, in every layer."""
+        source, target = (_slots(sequence, np.array(at)) for at in (sources, range(start, start + len(sources))))
+        self.cache[:, :, target] = self.cache[:, :, source]
 
 
 class PagedStep:
@@ -47,7 +54,7 @@ class PagedStep:
     def __init__(self, runner: EagerRunner, chunks: list[Chunk]) -> None:
         self.runner, self.windows = runner, runner.model.config.windows
         self.device = runner.model.embedding.device
-        written = [_slots(sequence, np.arange(start, start + count)) for sequence, start, count in chunks]
+        written = [_slots(sequence, np.arange(start, start + count)) for sequence, start, count, _ in chunks]
         self.written = self._index(np.concatenate(written))
         # Neighbouring single tokens attend as one padded batch, and each piece of a prompt attends alone.
         runs = itertools.groupby(chunks, key=lambda chunk: chunk.count == 1 or id(chunk))
@@ -62,7 +69,7 @@ class PagedStep:
         return slice(int(slots[0]), int(slots[-1]) + 1) if in_a_row else torch.from_numpy(slots).to(self.device)
 
     def _slots_read(self, group: list[Chunk]) -> slice | Tensor:
-        ends = np.array([start + count for _, start, count in group])
+        ends = np.array([start + count for _, start, count, _ in group])
         # A shorter sequence repeats its last slot: a slot that was never written could hold NaN, which no mask hides.
         seen = np.minimum(np.arange(ends.max()), ends[:, None] - 1)
         return self._index(
@@ -74,9 +81,12 @@ class PagedStep:
         end = max(starts) + count
         if (window or end) >= end and len(set(starts)) == 1 and (starts[0] == 0 or count == 1):
             return None
-        positions = torch.tensor(starts)[:, None, None, None] + torch.arange(count)[:, None]
-        age = (positions - torch.arange(end)).to(self.device)  # [B, 1, T, end]
-        return (age >= 0) & (age < (window or end))
+        age = torch.tensor([_positions(chunk) for chunk in group])[:, None, :, None] - torch.arange(end)
+        visible = (age >= 0) & (age < (window or end))  # [B, 1, T, end]
+        if len(tree := group[0].tree) > 1:
+            ancestors = torch.tensor(tree_mask(tree))
+            visible[..., starts[0] :] = ancestors & (ancestors.flip(1).cumsum(1).flip(1) <= (window or end))
+        return visible.to(self.device)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         keys, values = self.runner.keys[layer], self.runner.values[layer]  # [slots, G, D]
@@ -92,6 +102,12 @@ class PagedStep:
             if len(mixed) == 1
             else torch.cat([each.flatten(0, 1) for each in mixed])[None]
         )
+
+
+def _positions(chunk: Chunk) -> list[int]:
+    """A guess is stored in the next free slot, but its position is its depth in the tree."""
+    _, start, count, tree = chunk
+    return [start + len(run) for run in tree] if chunk.decoding else list(range(start, start + count))
 
 
 def _slots(sequence: Sequence, positions: np.ndarray) -> np.ndarray:

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from helpers.mini.cpu import FEW_ROWS
 from helpers.mini.rounding import Rounded, restore_groups
 
+FEW_ROWS = 32  # past this, widening an 8-bit matrix once beats widening it for every few rows
 SPAN = 64  # columns that are packed together; every group is a whole number of spans
 
 

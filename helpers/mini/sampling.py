@@ -1,5 +1,6 @@
 """From logits to a token."""
 
+import copy
 import random
 
 import torch
@@ -11,11 +12,20 @@ class Sampler:
 
     def __init__(self, temperature: float = 0.0, top_p: float = 1.0, seed: int = 0) -> None:
         self.temperature, self.top_p = temperature, top_p
-        self.random = random.Random(seed)
+        self.random, self.used = random.Random(seed), 0
+        self.chances: list[float] = []  # one for each token of the reply
 
     def draw(self) -> tuple[float, float, float]:
         """The settings for one token: temperature, top_p, and a random number in (0, 1]. Greedy keeps one token."""
-        return self.temperature, self.top_p if self.temperature else 0.0, 1 - self.random.random()
+        self.used += 1
+        self.chances += [1 - self.random.random() for _ in range(self.used - len(self.chances))]
+        return self.temperature, self.top_p if self.temperature else 0.0, self.chances[self.used - 1]
+
+    def at(self, index: int) -> "Sampler":
+        """This sampler as it stands before the reply's token number `index`."""
+        moved = copy.copy(self)  # it shares the random numbers
+        moved.used = index
+        return moved
 
 
 def sample(logits: Tensor, temperature: Tensor, top_p: Tensor, chance: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from helpers.mini.blocks import BlockPool, blocks_for
 from helpers.mini.sampling import Sampler
+from helpers.mini.speculation.tree import ROOT, Tree
 
 
 @dataclass(eq=False)
@@ -27,18 +28,37 @@ class Sequence:
 
 
 class Chunk(NamedTuple):
-    """One sequence's share of a step: a piece of its prompt, or its newest token."""
+    """One sequence's share of a step: a piece of its prompt, or its newest token with any guesses at what follows."""
 
     sequence: Sequence
     start: int
     count: int
+    tree: Tree = ROOT  # the guesses, which `count` includes
+
+    @property
+    def decoding(self) -> bool:
+        return self.start >= len(self.sequence.prompt)
 
     @property
     def gives_token(self) -> bool:
         return self.start + self.count >= len(self.sequence.prompt)
 
+    @property
+    def tokens(self) -> list[int]:
+        """Empty if its one token has been chosen on the device, and has not reached the host yet."""
+        sequence, start, count, tree = self
+        if not self.decoding:
+            return sequence.prompt[start : start + count]
+        return sequence.reply[start - len(sequence.prompt) :][:1] + [run[-1] for run in tree[1:]]
 
-Tokens = Callable[[], list[int]]  # waits for a step, and returns a token for each chunk that gives one
+    @property
+    def samplers(self) -> list[Sampler]:
+        """One for each token that this chunk gives. They are chosen from its last rows."""
+        first = self.start + self.count - len(self.tree) + 1 - len(self.sequence.prompt)
+        return [self.sequence.sampler.at(first + len(run)) for run in self.tree] if self.gives_token else []
+
+
+Tokens = Callable[[], list[int]]  # waits for a step, and returns a token for each of its chunks' samplers
 
 
 class Runner(Protocol):

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from helpers.mini.config import Config, UnsupportedModel
-from helpers.mini.cpu import CpuLinear
+from helpers.mini.cpu import CpuNorm, cpu_linear
 from helpers.mini.model import Block, Decoder, HeadNorm, Linear, Norm
 from helpers.mini.quantized import SPAN, CpuQuantizedLinear, PackedLinear
 from helpers.mini.rounding import Rounded, round_rows, unpack_awq
@@ -25,8 +25,8 @@ def shard_files(folder: Path) -> list[Path]:
 class Checkpoint:
     """Reads one tensor at a time, so loading needs little more memory than the model."""
 
-    def __init__(self, folder: Path, device: str, dtype: torch.dtype, int8: bool = False) -> None:
-        self.device, self.dtype, self.int8 = device, dtype, int8
+    def __init__(self, folder: Path, device: str, dtype: torch.dtype, int8: bool = False, plain: bool = False) -> None:
+        self.device, self.dtype, self.int8, self.for_cpu = device, dtype, int8, device == "cpu" and not plain
         self.file_of: dict[str, Path] = {}
         for path in shard_files(folder):
             with safe_open(path, "pt") as shard:
@@ -46,7 +46,10 @@ class Checkpoint:
             slabs = zip(*map(round_rows, weight.split(4096)), strict=True)  # in slabs, to bound the fp32 copies
             codes, scales, zeros = map(torch.cat, slabs)
             return self.quantized((codes, scales, zeros), 8, bias)
-        return (CpuLinear if self.device == "cpu" else Linear)(weight, bias)
+        return (cpu_linear if self.for_cpu else Linear)(weight, bias)
+
+    def norm(self, name: str, eps: float) -> Norm:
+        return (CpuNorm if self.for_cpu else Norm)(self.read(f"{name}.weight"), eps)
 
     def quantized(self, rounded: Rounded, bits: int, bias: Tensor | None) -> nn.Module:
         outputs, inputs = rounded[0].shape
@@ -77,11 +80,11 @@ def load_block(checkpoint: Checkpoint, config: Config, index: int) -> Block:
     return Block(
         config,
         index,
-        attention_norm=Norm(checkpoint.read(f"{layer}.input_layernorm.weight"), config.norm_eps),
+        attention_norm=checkpoint.norm(f"{layer}.input_layernorm", config.norm_eps),
         qkv=checkpoint.fused(f"{layer}.self_attn", "q", "k", "v"),
         qk_norm=qk_norm,
         out=checkpoint.fused(f"{layer}.self_attn", "o"),
-        ffn_norm=Norm(checkpoint.read(f"{layer}.post_attention_layernorm.weight"), config.norm_eps),
+        ffn_norm=checkpoint.norm(f"{layer}.post_attention_layernorm", config.norm_eps),
         gate_up=checkpoint.fused(f"{layer}.mlp", "gate", "up"),
         down=checkpoint.fused(f"{layer}.mlp", "down"),
     )
@@ -96,17 +99,25 @@ def rope_frequencies(hf_config: Any) -> tuple[Tensor, float]:
 
 
 def load_decoder(
-    folder: Path, device: str = "cpu", dtype: torch.dtype = torch.float32, int8: bool = False, layers: int | None = None
+    folder: Path,
+    device: str = "cpu",
+    dtype: torch.dtype = torch.float32,
+    int8: bool = False,
+    layers: int | None = None,
+    plain: bool = False,
 ) -> Decoder:
-    """`int8` rounds every float matrix to 8 bits: all of them, or only the output head of an AWQ checkpoint."""
+    """`int8` rounds every float matrix to 8 bits: all of them, or only the output head of an AWQ checkpoint.
+
+    `plain` keeps to PyTorch's ordinary operations on a CPU too, which an exporter or a compiler can follow.
+    """
     from transformers import AutoConfig
 
     hf_config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config = Config.from_hf(hf_config)
-    checkpoint = Checkpoint(folder, device, dtype, int8)
+    checkpoint = Checkpoint(folder, device, dtype, int8, plain)
     embedding = checkpoint.read("model.embed_tokens.weight")
     head = checkpoint.linear(embedding if hf_config.tie_word_embeddings else checkpoint.read("lm_head.weight"))
     blocks = [load_block(checkpoint, config, index) for index in range(config.layers)[:layers]]
-    norm = Norm(checkpoint.read("model.norm.weight"), config.norm_eps)
+    norm = checkpoint.norm("model.norm", config.norm_eps)
     frequencies, rope_gain = rope_frequencies(hf_config)
     return Decoder(config, embedding, blocks, norm, head, frequencies.to(device), rope_gain)

@@ -20,11 +20,12 @@ from helpers.mini.model import Norm
 class Layout(NamedTuple):
     """Where a step's tokens belong. It lives on the device, so a recorded graph can replay with new contents."""
 
-    positions: Tensor  # [T]
+    positions: Tensor  # [T]: in the cache
     sequences: Tensor  # [T]: rows of `tables`
     tiles: Tensor  # [tiles, 2]: first token and count of a run of one sequence's tokens that attend together
     tables: Tensor  # [sequences, blocks]
     decoding: bool  # whether every tile is a single token
+    strangers: Tensor | None = None  # [T]: bit n hides the token n slots earlier, a guess on another branch of a tree
 
 
 @triton.jit
@@ -32,9 +33,18 @@ def slots_of(table, positions, inside, BLOCK: tl.constexpr):
     return tl.load(table + positions // BLOCK, inside, 0).to(tl.int64) * BLOCK + positions % BLOCK
 
 
+@triton.jit
+def count_bits(bits):
+    """Of the low 16, which is as many as a tree has nodes."""
+    bits = bits - ((bits >> 1) & 0x5555)
+    bits = (bits & 0x3333) + ((bits >> 2) & 0x3333)
+    bits = (bits + (bits >> 4)) & 0x0F0F
+    return (bits + (bits >> 8)) & 0x1F
+
+
 @triton.jit(do_not_specialize=["table_width"])
 def rope_and_store_kernel(
-    qkv, keys, values, qk_norm, cos, signed_sin, positions, sequences, tables, table_width, eps,
+    qkv, keys, values, qk_norm, cos, signed_sin, positions, strangers, sequences, tables, table_width, eps,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, WIDE: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -43,6 +53,8 @@ def rope_and_store_kernel(
     heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     position = tl.load(positions + token)
     slot = slots_of(tables + tl.load(sequences + token) * table_width, position, True, BLOCK)
+    if strangers is not None:  # other branches take up slots, but not positions in the text
+        position -= count_bits(tl.load(strangers + token))
     cosine, sine = tl.load(cos + position * D + dims, dims < D), tl.load(signed_sin + position * D + dims, dims < D)
     wait_for_inputs(OVERLAP)
     head_starts, partners = qkv + (token * (H + 2 * G) + heads) * D, (dims + D // 2) % D
@@ -62,7 +74,7 @@ def rope_and_store_kernel(
 
 @triton.jit(do_not_specialize=["table_width"])
 def attention_kernel(
-    qkv, keys, values, out, log_weights, positions, sequences, tiles, tables, table_width,
+    qkv, keys, values, out, log_weights, positions, strangers, sequences, tiles, tables, table_width,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, WIDE: tl.constexpr, WINDOW: tl.constexpr, BLOCK: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -73,7 +85,11 @@ def attention_kernel(
     dims, position = tl.arange(0, WIDE)[None, :], tl.load(positions + first)
     table = tables + tl.load(sequences + first) * table_width
     end = tl.where(count > 0, position + count, 0)
-    begin = tl.maximum(position + 1 - WINDOW, 0) + split * KEYS
+    reach = WINDOW
+    if strangers is not None:
+        hidden = tl.load(strangers + first + offsets, offsets < count, 0)[:, None]
+        reach += 16
+    begin = tl.maximum(position + 1 - reach, 0) + split * KEYS
     slots = slots_of(table, begin + tl.arange(0, KEYS), begin + tl.arange(0, KEYS) < end, BLOCK)
     wait_for_inputs(OVERLAP)
     inside = (offsets < count)[:, None] & (dims < D)
@@ -89,6 +105,9 @@ def attention_kernel(
         slots = slots_of(table, seen + KEYS * SPLITS, seen + KEYS * SPLITS < end, BLOCK)
         age = (position + offsets)[:, None] - seen[None, :]
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (1.4426950409 / D**0.5)  # in powers of 2
+        if strangers is not None:
+            shift = tl.minimum(tl.maximum(age, 0), 16)
+            age = tl.where((hidden >> shift) & 1 == 1, -1, age - count_bits(hidden & ((1 << shift) - 1)))
         scores = tl.where((age >= 0) & (age < WINDOW), scores, float("-inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
         weights, rescale = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
@@ -132,10 +151,10 @@ def attend(
 ) -> Tensor:  # fmt: skip
     """From a layer's fused qkv [T, (H + 2G) * D] to its attention output [T, H * D]. `rope` is [positions, D] twice."""
     count, heads, kv_heads, head_dim = len(qkv), config.heads, config.kv_heads, config.head_dim
-    positions, sequences, tiles, tables, decoding = layout
+    positions, sequences, tiles, tables, decoding, strangers = layout
     wide, options = max(16, triton.next_power_of_2(head_dim)), overlapping(qkv.device)
     rope_and_store_kernel[(count, triton.cdiv(heads + 2 * kv_heads, 8))](
-        qkv, keys, values, qk_norm and qk_norm.weight, *rope, positions, sequences, tables, tables.shape[1],
+        qkv, keys, values, qk_norm and qk_norm.weight, *rope, positions, strangers, sequences, tables, tables.shape[1],
         config.norm_eps, heads, kv_heads, head_dim, wide, 8, BLOCK, **options,
     )  # fmt: skip
     splits, turn, warps, stages = decode_tiling(count * kv_heads) if decoding else (1, 64, 8, 2)
@@ -143,7 +162,7 @@ def attend(
     parts = out if splits == 1 else qkv.new_empty(count, heads, splits, head_dim, dtype=torch.float32)
     log_weights = None if splits == 1 else parts.new_empty(count, heads, splits)
     attention_kernel[(len(tiles), kv_heads, splits)](
-        qkv, keys, values, parts, log_weights, positions, sequences, tiles, tables, tables.shape[1],
+        qkv, keys, values, parts, log_weights, positions, strangers, sequences, tiles, tables, tables.shape[1],
         heads, kv_heads, head_dim, wide, window or 2**30, BLOCK, tile_queries(config, decoding, qkv.itemsize),
         turn * 2 // qkv.itemsize, splits, num_warps=warps, num_stages=stages, **options,
     )  # fmt: skip

@@ -1,0 +1,1 @@
+"""Speculative decoding. Read it in this order: tree, loop, pacing, drafters, head."""

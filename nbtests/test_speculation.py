@@ -1,0 +1,182 @@
+import random
+from collections import Counter
+
+import pytest
+import torch
+from speculating import FREE, Oracle, continuation, finish
+
+from helpers.backends import load_engine
+from helpers.backends.protocol import Capacity, Job, Request, take_from
+from helpers.distill import new_head, training_steps, write_replies
+from helpers.errors import CourseError
+from helpers.mini.paged import EagerRunner
+from helpers.mini.sampling import Sampler
+from helpers.mini.scheduler import Sequence
+from helpers.mini.speculation import loop
+from helpers.mini.speculation.drafters import DraftModel, Lookup, ReDrafter, beam_search, look_up
+from helpers.mini.speculation.head import load_head
+from helpers.mini.speculation.pacing import Pacer, StepCosts
+from helpers.mini.speculation.tree import ROOT, unpack_rows
+from helpers.mini.weights import load_decoder
+from helpers.service.reply import Reply
+
+
+@pytest.mark.parametrize(
+    ("lengths", "rows"),
+    [
+        ([3], [[0, 1, 2]]),
+        ([3, 4], [[0, 1, 2, 3], [3, 4, 5, 6]]),
+        ([4, 3], [[0, 1, 2, 3], [4, 5, 6, 6]]),
+        ([3, 5, 1], [[0, 1, 2, 3, 4], [3, 4, 5, 6, 7], [8, 8, 8, 8, 8]]),
+    ],
+)
+def test_unpacking_follows_tensorrt_llms_index_rule(lengths, rows):
+    packed = torch.randn(sum(lengths), 5)
+    assert torch.equal(unpack_rows(packed, lengths), packed[torch.tensor(rows)])
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_lookup_continues_the_latest_longest_match(seed):
+    draw = random.Random(seed)
+    text = draw.choices(range(3), k=draw.randint(1, 25))
+    matches = [(n, end) for end in range(1, len(text)) for n in range(1, end + 1) if text[end - n : end] == text[-n:]]
+    guessed = max(look_up(text), key=len, default=())
+    assert list(guessed) == ((text[max(matches)[1] :] * 15)[:15] if matches else [])
+
+
+@pytest.mark.parametrize("drafter", ["trees", "ngram", "draft", "redrafter"])
+@pytest.mark.parametrize("window", [None, 3, 11])
+def test_no_drafter_changes_a_greedy_or_sampled_reply(save_model, drafter, window):
+    reference, folder = save_model("mistral", sliding_window=window, vocab_size=6)
+    draw, runner = random.Random(window), EagerRunner(load_decoder(folder), blocks=7, seats=3)
+    runner.cache.fill_(torch.nan)
+    shared = draw.choices(range(6), k=40)
+    sequences = [
+        Sequence([*shared[: draw.randint(0, 40)], user], draw.randint(1, 30), Sampler(user % 2, 0.9, seed=user))
+        for user in range(6)
+    ]
+    expected = {sequence: continuation(reference, sequence) for sequence in sequences}
+    if drafter == "draft":  # the target without its last layer, which is right only some of the time
+        guesser = DraftModel(EagerRunner(load_decoder(folder, layers=2), blocks=3), runner)
+        guesser.costs = StepCosts([0.01] * 6)
+    elif drafter == "redrafter":
+        guesser = ReDrafter(new_head(folder, torch.arange(6)))
+    else:
+        guesser = Oracle(expected, 6) if drafter == "trees" else Lookup()
+    growth = finish(loop.SpeculativeScheduler(runner, guesser, Pacer(FREE), step_tokens=20), sequences)
+    assert [sequence.reply for sequence in sequences] == list(expected.values())
+    assert max(growth) > 1, "no guess was ever accepted"
+
+
+def accepting_the_likeliest(runner):
+    """The tempting wrong rule: a guess passes if it is the target's likeliest token, and only a miss is sampled."""
+    start = runner.start
+
+    def start_wrongly(chunks):
+        choices, likeliest = start(chunks)(), runner.model.logits(runner.states).argmax(-1).tolist()
+        nodes = [(chunk.tree, run) for chunk in chunks if chunk.gives_token for run in chunk.tree]
+        pairs = zip(nodes, likeliest, choices, strict=True)
+        return [best if (*run, best) in tree else drawn for (tree, run), best, drawn in pairs].copy
+
+    return start_wrongly
+
+
+@pytest.mark.parametrize("rule_is_right", [True, False])
+def test_sampling_keeps_the_targets_distribution(save_model, rule_is_right):
+    reference, folder = save_model("llama", vocab_size=3, num_hidden_layers=1, eos_token_id=None)
+    prompt, count = [0, 1, 2, 0, 1, 2, 0], 1500
+    scheduler = loop.SpeculativeScheduler(EagerRunner(load_decoder(folder), 40), Lookup(), Pacer(lambda tokens: 1.0))
+    if not rule_is_right:
+        scheduler.runner.start = accepting_the_likeliest(scheduler.runner)
+    sequences = [Sequence(prompt, 4, Sampler(1.5, seed=seed)) for seed in range(count)]
+    assert max(finish(scheduler, sequences)) > 1
+
+    texts = torch.cartesian_prod(*[torch.arange(3)] * 3)
+    logits = reference(torch.cat([torch.tensor(prompt).expand(27, -1), texts], 1)).logits[:, len(prompt) - 1 : -1]
+    expected = count * (logits / 1.5).softmax(-1).gather(2, texts[..., None]).prod(1)[:, 0]
+    seen = Counter(tuple(sequence.reply[:3]) for sequence in sequences)
+    chi_square = sum(
+        (seen[tuple(text)] - mean) ** 2 / mean for text, mean in zip(texts.tolist(), expected, strict=True)
+    )
+    assert (chi_square < 54.05) == rule_is_right  # 26 degrees of freedom, at 0.1%
+
+
+def test_the_pacer_checks_only_guesses_that_pay_and_learns_to_doubt():
+    guesses = {(1,): 0.6, (2,): 0.3, (1, 3): 0.25, (4,): 0.05}
+    tenth_a_token, no_free_ride = (
+        Pacer(StepCosts([1 + each * (n - 1) for n in (1, 2, 4, 8, 16, 32)])) for each in (0.1, 1)
+    )
+    assert tenth_a_token.prune([guesses], [15]) == [((), (1,), (2,), (1, 3))]
+    assert tenth_a_token.prune([guesses], [1]) == [((), (1,))]
+    assert no_free_ride.prune([guesses], [15]) == [ROOT] and no_free_ride.depth(1, 0.9, 0, 0) == 0
+    assert tenth_a_token.depth(1, 0.9, 0.1, 0) > tenth_a_token.depth(1, 0.5, 0.1, 0) > 0
+    assert tenth_a_token.depth(1, 0.9, 1.0, 0) == 0
+    checked = 0
+    for _ in range(300):  # every guess turns out wrong
+        trees = tenth_a_token.prune([guesses], [15])
+        tenth_a_token.learn([guesses], trees, [[9]])
+        checked += len(trees[0]) - 1
+    assert 0 < checked < 0.5 * 300
+
+
+def test_beam_search_finds_the_likeliest_runs_and_training_lowers_the_loss(save_model, tmp_path):
+    _, folder = save_model("llama", vocab_size=4)
+    tokens, states = write_replies(load_decoder(folder), [[0], [1, 2], [3]], 20)
+    head = new_head(folder, torch.arange(4))
+    losses = list(training_steps(head, tokens, states, (), steps=30))
+    assert losses[-1] < 0.7 * losses[0]
+    head.save(tmp_path / "head")
+    head = load_head(tmp_path / "head", folder)
+
+    first = head(states[0, 0], tokens[0, 0])
+    pairs = head.logits(first).softmax(-1)[:, None] * head.logits(head(first.expand(4, -1), torch.arange(4))).softmax(
+        -1
+    )
+    best = {divmod(int(index), 4): float(chance) for chance, index in zip(*pairs.flatten().topk(4), strict=True)}
+    (guesses,) = beam_search(head, states[0, :1], tokens[0, :1], beams=4, depth=2)
+    assert {run: chance for run, chance in guesses.items() if len(run) == 2} == pytest.approx(best, rel=1e-4)
+
+
+@pytest.mark.parametrize(("engine", "words"), [("mini+redrafter", "another model"), ("mini+draft", "vocabulary")])
+def test_a_head_or_draft_that_does_not_fit_is_refused(engine, words):
+    with pytest.raises(CourseError, match=words):
+        load_engine(engine, "random:tiny")
+
+
+@pytest.fixture(scope="module")
+def plain():
+    with load_engine("mini+fp32", "HuggingFaceTB/SmolLM2-135M-Instruct") as engine:
+        request = engine.model.request("Repeat this exactly: The old red boat sails at dawn, and returns at dusk.", 24)
+        return request, engine.complete(Request(request.prompt, 24)).tokens
+
+
+@pytest.mark.parametrize("name", ["mini+ngram", "mini+draft", "mini+redrafter", "onnx+ngram"])
+def test_a_reply_ends_exactly_even_inside_an_accepted_run(plain, name, monkeypatch):
+    monkeypatch.setattr(StepCosts, "measure", lambda step: FREE)
+    request, expected = plain
+    with load_engine(f"{name}+fp32", "HuggingFaceTB/SmolLM2-135M-Instruct", Capacity(2, 128)) as engine:
+        if name == "mini+draft":
+            engine.engine.speculation[0].costs = StepCosts([0.3] * 6)
+        whole, tokenizer = engine.complete(Request(request.prompt, 24)), engine.model.tokenizer
+        assert whole.tokens == expected
+        inside = next(
+            at for at in range(1, 23) if whole.times[at] == whole.times[at + 1] and expected[at] not in expected[:at]
+        )
+        assert engine.complete(Request(request.prompt, 24, (expected[inside],))).tokens == expected[: inside + 1]
+        short = Job(Request(request.prompt, inside + 1))
+        stopped = Reply(
+            Request(request.prompt, 24), tokenizer, lambda _: None, [tokenizer.decode(expected[: inside + 1])[-6:]]
+        )
+        engine.run(take_from([short, stopped.job]))
+    assert short.tokens == expected[: inside + 1]
+    assert (stopped.sent, stopped.tokens) == (tokenizer.decode(expected[: inside + 1])[:-6], inside + 1)
+
+
+@pytest.mark.parametrize("name", ["hf+ngram", "hf+draft", "mini+int8+ngram"])
+def test_other_engines_speculate_without_changing_the_reply(name, monkeypatch):
+    monkeypatch.setenv("TPS_DRAFT", "random:tiny")
+    request, replies = Request([5, 6, 7] * 6, 20), []
+    for engine in (name.rpartition("+")[0], name):
+        with load_engine(f"{engine}+fp32", "random:tiny") as loaded:
+            replies.append(loaded.complete(request).tokens)
+    assert replies[0] == replies[1]
