@@ -148,3 +148,16 @@ def test_every_recorded_file_is_one_checked_run():
     for recorded in runs:
         assert len({result["run"] for result in recorded}) == 1
         assert all(result["agreement"]["passed"] for result in recorded)
+
+
+def test_a_four_bit_engine_is_held_to_its_own_rounded_weights():
+    with load_engine("mini+int4", "random:tiny") as engine:
+        reference, (request,) = Reference(engine.model.folder), make_workload("chat", engine.model, True).requests
+
+        def verdict():
+            reply = engine.complete(request).tokens
+            return reference.judge_rounded(engine.engine.details.awq_folder, [request.prompt], [reply])
+
+        assert verdict()["rounded_gap"] < 0.01
+        engine.engine.runner.model.frequencies *= 1.5
+        assert not verdict()["passed"]

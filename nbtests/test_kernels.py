@@ -140,3 +140,13 @@ def test_the_graph_runner_checks_trees_of_guesses(save_model, window):
     expected = {sequence: continuation(reference, sequence) for sequence in sequences}
     growth = finish(SpeculativeScheduler(runner, Oracle(expected, 24), Pacer(FREE), step_tokens=6), sequences)
     assert [sequence.reply for sequence in sequences] == list(expected.values()) and max(growth) > 2
+
+
+def test_the_graph_runner_rests_from_guessing_and_takes_it_up_again(save_model):
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 16}
+    reference, folder = save_model("llama", vocab_size=24, hidden_size=16, **sizes)
+    runner, pacer = GraphRunner(load_decoder(folder, DEVICE, plain=True), blocks=3, seats=1, graphs=GPU), Pacer(FREE)
+    sequence, pacer.dry_steps = Sequence([1, 2, 3], 18), 99
+    expected = continuation(reference, sequence)
+    growth = finish(SpeculativeScheduler(runner, Oracle({sequence: expected}, 24), pacer), [sequence])
+    assert sequence.reply == expected and growth[:8] == [1] * 8 and max(growth) > 1

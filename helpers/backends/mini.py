@@ -76,8 +76,13 @@ class Mini:
                 self.speculation = make_drafter(spec, folder, self.runner), pacer
         except UnsupportedModel as error:
             raise CourseError(str(error)) from error
-        step_ms = pacer.costs.milliseconds if spec.drafter else {}
-        self.details = Details(dtype_name(model.embedding.dtype), convert_s=convert_s, note=note, step_ms=step_ms)
+        self.details = Details(
+            dtype_name(model.embedding.dtype),
+            convert_s=convert_s,
+            note=note,
+            awq_folder=str(stored) if spec.quantization == "int4" else "",
+            step_ms=pacer.costs.milliseconds if spec.drafter else {},
+        )
 
     def new_scheduler(self) -> Scheduler:
         """It remembers no prefixes, so a benchmark's repeated prompts are never free."""

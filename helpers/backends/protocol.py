@@ -61,6 +61,7 @@ class Details:
     versions: dict[str, str] = field(default_factory=dict)
     convert_s: float = 0.0
     note: str = ""
+    awq_folder: str = ""  # the 4-bit checkpoint that it runs, if it runs one
     step_ms: dict[str, float] = field(default_factory=dict)  # by tokens in the step, if it speculates
 
 

@@ -19,7 +19,7 @@ from helpers.machine import free_memory
 from helpers.models import load_config, trust_remote_code
 
 DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16"}
-SPARE_CACHE_BYTES = 1.5e9  # the engine warms up on a long prompt of its own
+WARM_UP_TOKENS = 12_000  # the engine warms up on a long prompt of its own, which the cache must hold
 
 
 class TurboMind:
@@ -35,7 +35,7 @@ class TurboMind:
         convert_s = time.perf_counter() - started
 
         # The default share is 80% of free memory, which would leave no room for the engines it races.
-        cache_bytes = 1.25 * (sizes.memory(capacity) - sizes.weights) + SPARE_CACHE_BYTES
+        cache_bytes = 1.25 * (sizes.memory(capacity) - sizes.weights) + max(WARM_UP_TOKENS * sizes.kv_per_token, 1e9)
         settings = TurbomindEngineConfig(
             dtype=DTYPE_NAMES.get(spec.float_type or "", "auto"),
             max_batch_size=MAX_BATCH,
@@ -54,6 +54,7 @@ class TurboMind:
             versions={"lmdeploy": lmdeploy.__version__},
             convert_s=convert_s,
             note=note,
+            awq_folder=str(folder) if spec.quantization == "awq" else "",
         )
 
     def run(self, take: Take) -> None:

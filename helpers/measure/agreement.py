@@ -17,11 +17,15 @@ from helpers.backends.sizes import Sizes
 from helpers.backends.spec import Spec
 from helpers.errors import CourseError
 from helpers.machine import default_device, free_memory
+from helpers.mini.rounding import from_awq, restore_groups
+from helpers.mini.weights import Checkpoint
 from helpers.paths import DATA
 
 # How far below the reference's best logit a chosen token's may be.
 MARGINS = {"fp32": 0.001, "bf16": 1.0, "fp16": 1.0}
 LOSSY_MEAN_MARGIN = 1.0  # rounded weights may miss now and then, so their mean is what is held to a margin
+# Four bits can move a model further than a fault does, so those engines are held to the same rounded weights.
+ROUNDED_MEAN_MARGIN = 0.1
 CHECKED_REQUESTS = 8  # spread evenly over a workload
 EVALUATION_TOKENS = 1024
 
@@ -48,6 +52,7 @@ class Reference:
     def __init__(self, folder: Path) -> None:
         self.model = load_hf_model(folder, reference_device(folder), torch.float32)
         self.known: dict[tuple[tuple[int, ...], tuple[int, ...]], Tensor] = {}
+        self.awq_folder = ""
 
     @torch.inference_mode()
     def gaps(self, prompt: list[int], reply: list[int]) -> Tensor:
@@ -63,9 +68,32 @@ class Reference:
             batch = torch.tensor([tokens], device=self.model.device)
             return math.exp(self.model(batch, labels=batch, use_cache=False).loss.item())
 
-    def judge(self, prompts: list[list[int]], replies: list[list[int]], dtype: str, lossy: bool) -> dict[str, Any]:
+    def sampled_gaps(self, prompts: list[list[int]], replies: list[list[int]]) -> Tensor:
         stride = math.ceil(len(prompts) / CHECKED_REQUESTS)
-        gaps = torch.cat([self.gaps(*pair) for pair in zip(prompts[::stride], replies[::stride], strict=True)])
+        return torch.cat([self.gaps(*pair) for pair in zip(prompts[::stride], replies[::stride], strict=True)])
+
+    @torch.no_grad()
+    def judge_rounded(self, awq_folder: str, prompts: list[list[int]], replies: list[list[int]]) -> dict[str, Any]:
+        """Replaces this reference's weights with that checkpoint's, so it comes after every other use."""
+        if awq_folder != self.awq_folder:
+            checkpoint = Checkpoint(Path(awq_folder), self.model.device, torch.float32)
+            for name, weight in self.model.named_parameters():
+                if name in checkpoint.file_of:
+                    weight.copy_(checkpoint.stored(name))
+                else:
+                    parts = (name.removesuffix("weight") + part for part in ("qweight", "scales", "qzeros"))
+                    weight.copy_(restore_groups(*from_awq(*map(checkpoint.stored, parts))))
+            self.awq_folder, self.known = awq_folder, {}
+        gap = self.sampled_gaps(prompts, replies).mean().item()
+        return {
+            "passed": gap <= ROUNDED_MEAN_MARGIN,
+            "rule": "rounded_gap",
+            "margin": ROUNDED_MEAN_MARGIN,
+            "rounded_gap": gap,
+        }
+
+    def judge(self, prompts: list[list[int]], replies: list[list[int]], dtype: str, lossy: bool) -> dict[str, Any]:
+        gaps = self.sampled_gaps(prompts, replies)
         worst, mean = gaps.max().item(), gaps.mean().item()
         margin = LOSSY_MEAN_MARGIN if lossy else MARGINS[dtype]
         return {

@@ -142,7 +142,7 @@ def _run_heat(
 
 
 def _report(entrants: list[Entrant], model: Model, workloads: list[Workload], bandwidth: float) -> list[dict[str, Any]]:
-    reference, run = Reference(model.folder), []
+    reference, run, rounded = Reference(model.folder), [], []
     lossy = any(entrant.perplexity for entrant in entrants)
     reference_perplexity = reference.perplexity(evaluation_tokens(model)) if lossy else None
     for index, workload in enumerate(workloads):
@@ -161,6 +161,8 @@ def _report(entrants: list[Entrant], model: Model, workloads: list[Workload], ba
             agreement = reference.judge(prompts, replies, details.dtype, lossy=entrant.perplexity is not None)
             if entrant.perplexity is not None:
                 agreement |= {"perplexity": entrant.perplexity, "reference_perplexity": reference_perplexity}
+            if details.awq_folder:
+                rounded.append((agreement, details.awq_folder, prompts, replies))
             characters = sum(len(decode(model.tokenizer, reply)) for reply in replies)
             run.append(
                 {
@@ -194,4 +196,6 @@ def _report(entrants: list[Entrant], model: Model, workloads: list[Workload], ba
                     "note": details.note,
                 }
             )
+    for agreement, *evidence in rounded:
+        agreement |= reference.judge_rounded(*evidence)  # type: ignore[arg-type]
     return run

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from helpers.mini.blocks import BLOCK
 from helpers.mini.cache import attention
@@ -12,6 +13,9 @@ from helpers.mini.model import Decoder
 from helpers.mini.sampling import choose
 from helpers.mini.scheduler import Chunk, Sequence, Tokens
 from helpers.mini.speculation.tree import tree_mask
+
+# Not cuDNN's attention, which compiles for each new shape: here nearly every step has one.
+ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class EagerRunner:
@@ -38,7 +42,8 @@ class EagerRunner:
             samplers += (own := chunk.samplers)
             answers += range(len(tokens) - len(own), len(tokens))
         inputs = torch.tensor([[tokens], [positions]], device=self.model.embedding.device)
-        self.states = self.model(inputs[0], inputs[1], PagedStep(self, chunks))[0, answers]
+        with sdpa_kernel(ANY_SHAPE):
+            self.states = self.model(inputs[0], inputs[1], PagedStep(self, chunks))[0, answers]
         return choose(self.model.logits(self.states), samplers).tolist if answers else list
 
     @torch.inference_mode()

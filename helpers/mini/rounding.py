@@ -48,6 +48,11 @@ def unpack_awq(packed: Tensor) -> Tensor:
     return torch.stack(columns, dim=-1).flatten(-2)
 
 
+def from_awq(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Rounded:
+    """A checkpoint's three tensors, which it stores transposed."""
+    return unpack_awq(qweight).T.contiguous(), scales.T.float().contiguous(), unpack_awq(qzeros).T.contiguous()
+
+
 def round_to_fp8(weight: Tensor, block: int = 128) -> tuple[Tensor, Tensor]:
     """fp8 values [out, in], and one scale per square block, with weight ≈ value * scale."""
     blocks = weight.float().unflatten(1, (-1, block)).unflatten(0, (-1, block))  # [out / 128, 128, in / 128, 128]

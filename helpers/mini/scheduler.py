@@ -94,8 +94,9 @@ class Scheduler:
             self.under_way.append((chunks, self.runner.start(chunks)))
             if self.runner.runs_ahead and len(self.under_way) == 1:
                 return []  # queue the next step first, so that the device never waits for Python
-        if not self.under_way:
-            return []
+        return self._collect() if self.under_way else []
+
+    def _collect(self) -> list[Sequence]:
         chunks, tokens = self.under_way.popleft()
         answered = [chunk.sequence for chunk in chunks if chunk.gives_token]
         for sequence, token in zip(answered, tokens(), strict=True):

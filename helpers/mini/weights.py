@@ -12,7 +12,7 @@ from helpers.mini.config import Config, UnsupportedModel
 from helpers.mini.cpu import CpuNorm, cpu_linear
 from helpers.mini.model import Block, Decoder, HeadNorm, Linear, Norm
 from helpers.mini.quantized import SPAN, CpuQuantizedLinear, PackedLinear
-from helpers.mini.rounding import Rounded, round_rows, unpack_awq
+from helpers.mini.rounding import Rounded, from_awq, round_rows
 
 
 def shard_files(folder: Path) -> list[Path]:
@@ -67,8 +67,7 @@ class Checkpoint:
         bias = stacked("bias").to(self.dtype) if f"{first}.bias" in self.file_of else None
         if f"{first}.qweight" not in self.file_of:
             return self.linear(stacked("weight").to(self.dtype), bias)
-        codes, zeros = (unpack_awq(stacked(part, 1)).T.contiguous() for part in ("qweight", "qzeros"))  # AWQ's format
-        return self.quantized((codes, stacked("scales", 1).T.float().contiguous(), zeros), 4, bias)
+        return self.quantized(from_awq(stacked("qweight", 1), stacked("scales", 1), stacked("qzeros", 1)), 4, bias)
 
 
 def load_block(checkpoint: Checkpoint, config: Config, index: int) -> Block:

@@ -84,18 +84,13 @@ def restore(linear: PackedLinear, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def tiling(outputs: int) -> tuple[int, int, int, int]:
-    """Rows, splits, warps and stages."""
-    return 64, min(8, triton.next_power_of_2(triton.cdiv(512 * 64, outputs))), 4, 3
-
-
 def packed_matmul(x: Tensor, linear: PackedLinear, residual: Tensor | None) -> Tensor:
     count, outputs, options = len(x), len(linear.weight), overlapping(x.device)
-    rows, splits, warps, stages = tiling(outputs)
+    rows, splits = 64, min(32 // linear.bits, triton.next_power_of_2(triton.cdiv(512 * 64, outputs)))  # for an H100
     parts, out = x.new_empty(count, splits, outputs, dtype=torch.float32), x.new_empty(count, outputs)
     packed_matmul_kernel[(splits, triton.cdiv(outputs, rows))](
         x, linear.weight, linear.levels, parts, count, *_format(linear), max(16, triton.next_power_of_2(count)),
-        rows, splits, num_warps=warps, num_stages=stages if x.itemsize == 2 else 1, **options,
+        rows, splits, num_warps=4, num_stages=3 if x.itemsize == 2 else 1, **options,
     )  # fmt: skip
     add_parts_kernel[(count, triton.cdiv(outputs, 512))](parts, linear.bias, residual, out, outputs, splits, **options)
     return out

@@ -31,10 +31,16 @@ class SpeculativeScheduler(Scheduler):
         self.states: dict[int, Tensor] = {}  # by seat
 
     def step(self) -> list[Sequence]:
+        # A GPU's runner starts a step before the last has finished, but a guess must wait for the last one's token.
+        if self.runner.runs_ahead and self.pacer.rests():
+            self.states.clear()
+            return super().step()
+        if self.under_way:
+            return self._collect()
         self._retire()
         if not (chunks := self._plan()):
             return []
-        decoding = [chunk.sequence for chunk in chunks if chunk.decoding]  # the plan puts them first
+        decoding = [chunk.sequence for chunk in chunks if chunk.decoding and self.states]  # the plan puts them first
         states = [self.states[sequence.seat] for sequence in decoding]
         proposals = self.drafter.propose(decoding, states, self.pacer) if decoding else []
         # Guesses use the cache slots that are set aside for the rest of the reply.

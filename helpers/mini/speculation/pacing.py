@@ -12,6 +12,7 @@ MOST_GUESSES = 15  # for one sequence in one step
 TIMED_SIZES = (1, 2, 4, 8, 16, 32)
 TIMED_CONTEXT = 256  # tokens in the cache while steps are timed
 LEAST_GAIN = 1.05  # a smaller one is within the error of our estimates
+DRY_STEPS, SHORTEST_REST, LONGEST_REST = 4, 8, 128
 MEMORY = 0.97  # how much of the past a running figure keeps at each step
 
 
@@ -68,6 +69,14 @@ class Pacer:
     def __init__(self, costs: StepCosts) -> None:
         self.costs = costs
         self.trust = Ratio(1.0)  # accepted guesses, over what the drafter's chances promised
+        self.dry_steps, self.rest_left, self.next_rest = 0, 0, SHORTEST_REST
+
+    def rests(self) -> bool:
+        """After a few steps with next to nothing accepted, sit out some steps: twice as many each time."""
+        if self.dry_steps >= DRY_STEPS:
+            self.dry_steps, self.rest_left, self.next_rest = 0, self.next_rest, min(2 * self.next_rest, LONGEST_REST)
+        self.rest_left -= 1
+        return self.rest_left >= 0
 
     def depth(self, users: int, acceptance: float, level_seconds: float, step_seconds: float) -> int:
         """How far ahead to draft, if each level takes `level_seconds` and starting at all takes `step_seconds`."""
@@ -98,4 +107,8 @@ class Pacer:
     def learn(self, proposals: list[Guesses], trees: list[Tree], replies: list[list[int]]) -> None:
         """`replies` are the tokens that the step gave each user."""
         promised = sum(guesses[run] for guesses, tree in zip(proposals, trees, strict=True) for run in tree[1:])
-        self.trust.add(sum(map(len, replies)) - len(replies), promised)
+        self.trust.add(accepted := sum(map(len, replies)) - len(replies), promised)
+        if accepted > len(replies) / 2:
+            self.dry_steps, self.next_rest = 0, SHORTEST_REST
+        elif replies:
+            self.dry_steps += 1
