@@ -3,8 +3,9 @@
 #
 # Each vendor engine needs another PyTorch than the course's, so none goes into this environment:
 #   lmdeploy            `tps setup turbomind` gives it an environment that `tps` then uses by itself.
-#   tensorrt_llm        Version 1.2.1, in a Python 3.12 environment of its own, from NVIDIA's package index.
+#   tensorrt_llm        `tps setup tensorrt-llm` does the same for version 1.2.1; see docs/tensorrt.md.
 #   turbo_transformers  On no registry: build it by upstream's instructions, beside torch 2.0 and transformers 4.30.
+#                       docs/encoders.md says how the course then finds it.
 name: tokens-per-second
 channels:
   - conda-forge

@@ -21,6 +21,7 @@ LESSON_NEEDS = {
     "05_turbo_albert": ["openvino", "turbo"],
     "06_graphs_and_kernels": ["compile", "triton", "cuda"],
     "07_quantization": ["turbomind"],
+    "09_speculative_decoding": ["tensorrt-rtx"],
 }
 
 

@@ -201,7 +201,7 @@ def parser() -> Parser:
     sub.add_argument("--model", help="the model that it will guess for")
     sub.add_argument("--output", type=Path, required=True, metavar="FILE", help="a new .safetensors file")
     sub.add_argument("--batches", type=count, default=24, metavar="N", help="of 96 replies to learn from (default: 24)")
-    sub.add_argument("--steps", type=count, default=3000, metavar="N", help="of training (default: 3000)")
+    sub.add_argument("--steps", type=count, default=2400, metavar="N", help="of training (default: 2400)")
     return tps
 
 

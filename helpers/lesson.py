@@ -6,8 +6,8 @@ import warnings
 from helpers.errors import CourseError
 
 
-def begin() -> None:
-    """Silence library chatter, set the chart style, and say what this run uses."""
+def begin(model: str | None = None) -> None:
+    """Silence library chatter, set the chart style, and say what runs: the default, or `model` on the CPU."""
     warnings.filterwarnings("ignore", message="IProgress not found")
     from helpers.display import quiet_libraries
     from helpers.machine import default_device, default_dtype, device_name, dtype_name
@@ -16,8 +16,9 @@ def begin() -> None:
 
     quiet_libraries()
     use_style()
-    print(f"{model_name()} in {dtype_name(default_dtype())} on {device_name(default_device())}")
-    if is_random(model_name()):
+    chosen = f"{model_name()} in {dtype_name(default_dtype())}"
+    print(f"{model or chosen} on {device_name('cpu' if model else default_device())}")
+    if is_random(model or model_name()):
         print("Random weights: timings are true, but text, characters per second and quality mean nothing.")
 
 

@@ -164,6 +164,13 @@ def test_engines_are_cached_by_model_settings_release_and_card(vendor, tiny, tmp
     assert builds() == 1
 
 
+def test_a_model_with_its_own_code_is_not_calibrated(vendor, tiny, tmp_path):
+    settings = shutil.copytree(tiny.folder, tmp_path / "coded") / "tokenizer_config.json"
+    settings.write_text(settings.read_text().replace("{", '{"auto_map": {},', 1))
+    with pytest.raises(CourseError, match="own code"):
+        start("tensorrt-llm+awq", settings.parent)
+
+
 def test_an_old_card_and_a_release_without_engines_are_explained(vendor, tiny, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 6))
     with pytest.raises(CourseError, match="compute capability"):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,7 @@ def calibration() -> CalibConfig:
     return CalibConfig(calib_dataset=str(folder), calib_batches=len(texts))
 
 
-def built_engine(folder: Path, dtype: str, quantization: str | None, length: int) -> Path:
+def built_engine(folder: Path, dtype: str, quantization: str | None, length: int, scoring: bool = False) -> Path:
     """An engine is good for one model, release, card and set of limits, so all of them name its folder."""
 
     def build(target: Path) -> None:
@@ -53,7 +54,7 @@ def built_engine(folder: Path, dtype: str, quantization: str | None, length: int
             max_input_len=length - 1,
             max_seq_len=length,
             max_num_tokens=length,
-            gather_context_logits=quantization is not None,  # for `loss`, which only lossy engines are asked for
+            gather_context_logits=scoring,  # slows streaming, so `loss` has an engine of its own
             output_timing_cache=str(target / "timing.cache"),  # the default is in the working folder
         )
         if quantization != "fp8":
@@ -76,7 +77,7 @@ def built_engine(folder: Path, dtype: str, quantization: str | None, length: int
 
     card = re.sub(r"\W+", "_", device_name("cuda"))
     name = f"{fingerprint(folder)}-{tensorrt_llm.__version__}-{card}-{dtype}-{quantization or 'unquantized'}-{length}"
-    return built_once(f"tensorrt-llm/{name}", build)
+    return built_once(f"tensorrt-llm/{name}{'-scoring' * scoring}", build)
 
 
 class TensorRtLlm:
@@ -86,10 +87,18 @@ class TensorRtLlm:
             raise CourseError("tensorrt-llm quantizes by itself: give it the original model, and +fp8 or +awq.")
         if spec.quantization == "fp8" and torch.cuda.get_device_capability() < (8, 9):
             raise CourseError("+fp8 needs a card of compute capability 8.9 or more, such as an RTX 40: use +awq.")
+        if spec.quantization == "awq" and torch.cuda.get_device_capability()[0] in (10, 11):
+            raise CourseError("TensorRT-LLM builds no 4-bit engine for this card: use +fp8.")
+        has_code = hasattr(config, "auto_map") or "auto_map" in (folder / "tokenizer_config.json").read_text("utf-8")
+        if spec.quantization and has_code and not trust_remote_code():
+            raise CourseError(
+                "Calibration would run this model's own code: if you trust it, set TPS_TRUST_REMOTE_CODE=1."
+            )
         # In powers of two, so that most workloads share one engine.
         self.length = min(config.max_position_embeddings, max(8192, 2 ** (capacity.length - 1).bit_length()))
         started = time.perf_counter()
-        engine_folder = built_engine(folder, dtype, spec.quantization, self.length)
+        self.built = partial(built_engine, folder, dtype, spec.quantization, self.length)
+        engine_folder = self.built()
         self.details = Details(
             dtype,
             {"tensorrt_llm": tensorrt_llm.__version__},
@@ -133,7 +142,9 @@ class TensorRtLlm:
 
     def loss(self, tokens: list[int]) -> float:
         settings = SamplingParams(max_tokens=1, end_id=0, return_context_logits=True)
-        logits = self.llm.generate(tokens, settings, use_tqdm=False).context_logits[:-1].float()
+        cache = KvCacheConfig(max_tokens=self.length)
+        with LLM(str(self.built(scoring=True)), skip_tokenizer_init=True, kv_cache_config=cache) as llm:
+            logits = llm.generate(tokens, settings, use_tqdm=False).context_logits[:-1].float()
         return F.cross_entropy(logits, torch.tensor(tokens[1:], device=logits.device)).item()
 
     def close(self) -> None:

@@ -52,7 +52,10 @@ def measure_encoders(
         for workload, size, batch in workloads:
             outputs: dict[str, Outputs] = {}
             calls = {name: caller(encoders[name], batch, "sorted" in specs[name].options) for name in specs}
-            rivals = [(f"{name} on {workload}", partial(_sample, calls[name], outputs, name)) for name in specs]
+            rivals = [
+                (f"{name} on {workload}", partial(_sample, calls[name], outputs, name, encoder.spins_for_s))
+                for name, encoder in encoders.items()
+            ]
             samples = dict(zip(specs, take_turns(rivals, rounds, say), strict=True))
             expected, tokens = reference.timed(batch)[0], int(batch.attention_mask.sum())
             speeds = {name: [tokens / seconds for seconds in samples[name][1:]] for name in specs}
@@ -103,13 +106,14 @@ def caller(encoder: Encoder, batch: Batch, by_length: bool) -> Callable[[], tupl
     return call
 
 
-def _sample(call: Callable[[], tuple[Outputs, float]], kept: dict[str, Outputs], name: str) -> float:
+def _sample(call: Callable[[], tuple[Outputs, float]], kept: dict[str, Outputs], name: str, pause: float) -> float:
     """Seconds per call. The last outputs are kept, so that what is checked is what was timed."""
     seconds: list[float] = []
     until = time.perf_counter() + LEAST_SECONDS
     while not seconds or time.perf_counter() < until:
         kept[name], taken = call()
         seconds.append(taken)
+    time.sleep(pause)  # or the next engine would share its cores
     return statistics.median(seconds)
 
 

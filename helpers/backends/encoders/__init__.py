@@ -56,6 +56,7 @@ class Encoder:
     """Use it in a `with` block, which gives back its memory and processes."""
 
     details: Details
+    spins_for_s = 0.0  # how long its idle threads keep the cores busy after a call
 
     def __init__(self, spec: Spec, model: EncoderModel, device: str) -> None:
         self.device = device

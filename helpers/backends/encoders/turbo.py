@@ -24,6 +24,8 @@ HARD_WIRED = {"hidden_act": TANH_GELUS, "layer_norm_eps": (1e-12,), "position_em
 
 
 class Turbo(Encoder):
+    spins_for_s = 0.25  # Intel's and LLVM's OpenMP wait 0.2 s for more work
+
     def start(self, spec: Spec, model: EncoderModel) -> None:
         for setting, allowed in HARD_WIRED.items():
             if (value := getattr(model.config, setting, allowed[0])) not in allowed:
