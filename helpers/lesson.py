@@ -1,20 +1,19 @@
 """What a lesson calls to start, and to ask whether an optional cell can run."""
 
 import os
-import warnings
 
 from helpers.errors import CourseError
 
 
 def begin(model: str | None = None) -> None:
     """Silence library chatter, set the chart style, and say what runs: the default, or `model` on the CPU."""
-    warnings.filterwarnings("ignore", message="IProgress not found")
     from helpers.display import quiet_libraries
     from helpers.machine import default_device, default_dtype, device_name, dtype_name
     from helpers.measure.charts import use_style
     from helpers.models import is_random, model_name
 
     quiet_libraries()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
     use_style()
     chosen = f"{model_name()} in {dtype_name(default_dtype())}"
     print(f"{model or chosen} on {device_name('cpu' if model else default_device())}")
@@ -31,7 +30,7 @@ def have(engine: str) -> bool:
         return True
     if {engine, engine.partition("+")[0]} & set(os.environ.get("TPS_REQUIRE", "").split(",")):
         raise CourseError(f"{engine} is required, and it {reason}.")
-    print(f"Skipped: {engine} {reason}.")
+    print(f"Skipped: {'this cell' if engine == 'cuda' else engine} {reason}.")
     if log := os.environ.get("TPS_SKIP_LOG"):
         with open(log, "a", encoding="utf-8") as file:
             file.write(f"{engine} {reason}\n")

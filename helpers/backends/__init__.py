@@ -56,7 +56,7 @@ class Model:
             raise CourseError("Sampling needs a temperature from 0 to 2 and a top_p above 0 and up to 1.")
         if len(request.prompt) + request.max_new_tokens > self.context:
             raise CourseError(
-                f"A prompt of {len(request.prompt):,} tokens and a reply of {request.max_new_tokens:,} pass this "
+                f"A prompt of {len(request.prompt):,} tokens and a reply of {request.max_new_tokens:,} exceed this "
                 f"model's context window of {self.context:,}: shorten one of them."
             )
         return request

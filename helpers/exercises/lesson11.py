@@ -36,6 +36,7 @@ def _reads() -> list[tuple[Any, ...]]:
         ([hello[:20], hello[20:]],),
         ([hello + spring[:inside], spring[inside:]],),
         ([hello, _event()],),
+        ([hello, b'data: {"choices": [{"delta": {}}]}\n\n'],),
         ([hello, b"data: [DONE]\n\n"],),
     ]
 

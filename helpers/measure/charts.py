@@ -84,7 +84,7 @@ def ladder(results: pd.DataFrame, title: str | None = None, path: Path | str | N
             _draw_panel(panel, rows)
         figure.suptitle(textwrap.fill(title, 85), x=0.01, ha="left", fontweight="bold", fontsize=12)
         key: list[Any] = [
-            Patch(facecolor="white", edgecolor="black", hatch=_hatch(name), label=name)
+            Patch(facecolor="0.55", edgecolor="white", hatch=_hatch(name), label=name)
             for name in results.source.unique()
         ]
         key.append(Line2D([], [], color="black", label="slowest to fastest round"))
@@ -143,8 +143,11 @@ def _draw_panel(panel: Axes, rows: pd.DataFrame) -> None:
             panel.plot(limit, place, "d", color="black", markerfacecolor="white")
         elif limit > edge:
             panel.text(edge, place, f"ceiling {limit:,.0f} →", ha="right", va="center", fontsize=8)
-        figure = f"{row.speed:,.0f}" if row.speed >= 20 else f"{row.speed:.1f}"
+        figure = f"{row.speed:,.0f}" if row.speed >= 100 else f"{row.speed:.1f}"
         panel.text(edge * 1.02, place, f"{figure}  ({speedup_label(row)})", va="center", fontsize=9)
     panel.set_yticks(places, rows.engine)
+    if edge > 10_000:
+        panel.xaxis.set_major_formatter("{x:,.0f}")
+        panel.locator_params(axis="x", nbins=5)
     panel.set(xlim=(0, edge), ylim=(len(rows) - 0.4, -0.6), xlabel=UNITS[first.metric])
     panel.set_title(_heading(rows), fontweight="normal", fontsize=9.5)

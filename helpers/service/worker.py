@@ -50,7 +50,7 @@ class Worker:
         request = reply.job.request
         if len(request.prompt) + request.max_new_tokens > self.max_length:
             raise CourseError(
-                f"A prompt of {len(request.prompt):,} tokens and a reply of {request.max_new_tokens:,} pass this "
+                f"A prompt of {len(request.prompt):,} tokens and a reply of {request.max_new_tokens:,} exceed this "
                 f"service's context length of {self.max_length:,}: shorten one of them."
             )
         self.engine.model.checked(request)
