@@ -50,7 +50,9 @@ def make_runner(spec: Spec, model: Decoder, blocks: int) -> EagerRunner:
 def make_drafter(spec: Spec, folder: Path, target: EagerRunner) -> Drafter:
     like = target.model.embedding
     if spec.drafter == "draft":
-        draft = load_decoder(draft_folder(folder), like.device.type, like.dtype, int8=spec.quantization is not None)
+        # A guess need not be exact, so the draft takes 16 bits even beside an fp32 target.
+        dtype = torch.bfloat16 if like.device.type == "cpu" else like.dtype
+        draft = load_decoder(draft_folder(folder), like.device.type, dtype, int8=spec.quantization is not None)
         return DraftModel(make_runner(spec, draft, target.blocks), target)
     if spec.drafter == "redrafter":
         return ReDrafter(load_head(Path(os.environ.get("TPS_HEAD") or SHIPPED_HEAD), folder).to(like.device))

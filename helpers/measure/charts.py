@@ -127,7 +127,8 @@ def _heading(rows: pd.DataFrame) -> str:
     first = rows.iloc[0]
     weights = " (random weights: speed only)" if first.model.startswith("random:") else ""
     model = first.model.rpartition("/")[2]
-    return f"{first.source.capitalize()} on {first.device}\n{model}{weights}, {first.workload} at {first['size']} size"
+    size = "" if first["size"] == "custom" else f" at {first['size']} size"
+    return f"{first.source.capitalize()} on {first.device}\n{model}{weights}, {first.workload}{size}"
 
 
 def _draw_panel(panel: Axes, rows: pd.DataFrame) -> None:
@@ -140,7 +141,7 @@ def _draw_panel(panel: Axes, rows: pd.DataFrame) -> None:
     edge = min(max(ceilings.fillna(0).max(), rows.fastest.max()), 3 * rows.fastest.max()) * 1.04
     for place, (row, limit) in enumerate(zip(rows.itertuples(), ceilings, strict=True)):
         if limit <= edge:
-            panel.plot(limit, place, "d", color="black", markerfacecolor="white")
+            panel.plot(limit, place, "d", color="black", markerfacecolor="white", clip_on=False)
         elif limit > edge:
             panel.text(edge, place, f"ceiling {limit:,.0f} →", ha="right", va="center", fontsize=8)
         figure = f"{row.speed:,.0f}" if row.speed >= 100 else f"{row.speed:.1f}"

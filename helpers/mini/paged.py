@@ -91,7 +91,8 @@ class PagedStep:
         if len(tree := group[0].tree) > 1:
             ancestors = torch.tensor(tree_mask(tree))
             visible[..., starts[0] :] = ancestors & (ancestors.flip(1).cumsum(1).flip(1) <= (window or end))
-        return visible.to(self.device)
+        # As numbers to add to the scores, or attention would convert it again in every layer.
+        return torch.where(visible, 0.0, -torch.inf).to(self.runner.cache)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         keys, values = self.runner.keys[layer], self.runner.values[layer]  # [slots, G, D]

@@ -41,7 +41,7 @@ class Lookup:
 class DraftModel:
     """A smaller model, decoding greedily. Its cache has as many blocks as the target's, so both use one table."""
 
-    ACCEPTANCE = 0.75  # a first estimate, which the pacer's trust corrects
+    ACCEPTANCE = 0.9  # hopeful, or it would never be tried: an estimate which the pacer's trust corrects
 
     def __init__(self, runner: EagerRunner, target: EagerRunner) -> None:
         self.runner, self.target, self.costs = runner, target, measure_costs(runner)
@@ -53,7 +53,7 @@ class DraftModel:
         acceptance = min(self.ACCEPTANCE * pacer.trust.value, 0.98)
         # It reads a prompt only once guessing will repay that, over what is left of the reply.
         unread = sum(len(copy.prompt) - copy.fed - 1 for copy in copies)
-        reading = (self.costs(1 + unread) - self.costs(1)) / max(left * (1 - acceptance), 1)
+        reading = (self.costs(1 + unread) - self.costs(1)) / max(left, 1)
         depth = min(left, pacer.depth(len(copies), acceptance, self.costs(len(copies)), reading))
         if not depth or max(sequence.length for sequence in sequences) > self.runner.model.config.context:
             return [{} for _ in sequences]
@@ -77,8 +77,11 @@ class DraftModel:
 
 
 @torch.inference_mode()
-def beam_search(head: DraftHead, states: Tensor, tokens: Tensor, beams: int, depth: int) -> list[Guesses]:
-    """For hidden states [B, W] and the tokens [B] that they chose: every run that was a beam at some length."""
+def beam_search(head: DraftHead, states: Tensor, tokens: Tensor, beams: int, depth: int, least: float = 0) -> list[Guesses]:
+    """For hidden states [B, W] and the tokens [B] that they chose: every run that was a beam at some length.
+
+    It goes no deeper once no beam's chance reaches `least`.
+    """
     states, tokens = states[:, None], tokens[:, None]  # one beam to begin with
     runs, chances = tokens.new_empty(len(tokens), 1, 0), states.new_ones(len(tokens), 1, dtype=torch.float32)
     guesses: list[Guesses] = [{} for _ in tokens]
@@ -90,20 +93,25 @@ def beam_search(head: DraftHead, states: Tensor, tokens: Tensor, beams: int, dep
         runs = torch.cat([runs.take_along_dim(parents, 1), tokens[..., None]], dim=-1)
         for own, own_runs, own_chances in zip(guesses, runs.tolist(), chances.tolist(), strict=True):
             own.update(zip(map(tuple, own_runs), own_chances, strict=True))
+        if chances.max() < least:
+            break
     return guesses
 
 
 class ReDrafter:
-    BEAMS, DEPTH = 4, 3
-    ACCEPTANCE = 0.5  # a first estimate for a whole level of the tree
+    BEAMS, DEPTH = 4, 4
+    ACCEPTANCE = 0.75  # for deciding whether to draft at all: the steps worth checking are its surer ones
+    LEAST_CHANCE = 0.25  # below this, a beam's children are seldom worth checking
 
     def __init__(self, head: DraftHead) -> None:
         self.head = head
+        if head.output.device.type == "cpu":
+            head.tune_for_cpu()
         state, token = head.output[:1], head.vocabulary[:1]
         self.level_seconds = least_seconds(lambda: beam_search(head, state, token, self.BEAMS, 2)) / 2
 
     def propose(self, sequences: list[Sequence], states: list[Tensor], pacer: Pacer) -> list[Guesses]:
         users, acceptance = len(sequences), min(self.ACCEPTANCE * pacer.trust.value, 0.98)
-        depth = min(self.DEPTH, pacer.depth(users, acceptance, self.level_seconds * users, 0))
+        depth = self.DEPTH if pacer.depth(users, acceptance, self.level_seconds * users, 0) else 0
         tokens = torch.tensor([sequence.reply[-1] for sequence in sequences], device=states[0].device)
-        return beam_search(self.head, torch.stack(states), tokens, self.BEAMS, depth)
+        return beam_search(self.head, torch.stack(states), tokens, self.BEAMS, depth, self.LEAST_CHANCE)

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from helpers.mini.config import UnsupportedModel
+from helpers.mini.cpu import FbgemmLinear
 from helpers.mini.weights import Checkpoint
 
 
@@ -42,7 +43,17 @@ class DraftHead(nn.Module):
         return x + self.down(F.silu(gate) * up)
 
     def logits(self, state: Tensor) -> Tensor:
-        return F.linear(unit(state), self.output)
+        return self.score(unit(state))
+
+    def score(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.output)
+
+    def tune_for_cpu(self) -> None:
+        """Swap each product for a 16-bit one that suits a few rows. It cannot be trained or saved afterwards."""
+        if "fbgemm" in torch.backends.quantized.supported_engines:
+            for name, layer in list(self.named_children()):
+                setattr(self, name, FbgemmLinear(layer.weight.data, layer.bias.data))  # type: ignore[arg-type]
+            vars(self)["score"] = FbgemmLinear(self.output, None)
 
     def save(self, path: Path) -> None:
         stored = {

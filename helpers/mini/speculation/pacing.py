@@ -78,12 +78,12 @@ class Pacer:
         self.rest_left -= 1
         return self.rest_left >= 0
 
-    def depth(self, users: int, acceptance: float, level_seconds: float, step_seconds: float) -> int:
-        """How far ahead to draft, if each level takes `level_seconds` and starting at all takes `step_seconds`."""
+    def depth(self, users: int, acceptance: float, level_seconds: float, token_seconds: float) -> int:
+        """How far ahead to draft, if each level takes `level_seconds`, and starting adds `token_seconds` a token."""
 
         def rate(depth: int) -> float:
-            seconds = self.costs(users * (1 + depth)) + step_seconds + depth * level_seconds
-            return expected_tokens(acceptance, depth) / seconds
+            seconds = self.costs(users * (1 + depth)) + depth * level_seconds
+            return 1 / (seconds / expected_tokens(acceptance, depth) + token_seconds)
 
         best = max(range(1, MOST_GUESSES + 1), key=rate)
         return best if rate(best) > LEAST_GAIN / self.costs(users) else 0
