@@ -86,8 +86,8 @@ def set_up(engine: str) -> None:
         _run([python, "-m", "pip", "install", *environment.first], engine)
     ours = [need for need in distribution("tokens-per-second").requires or [] if "extra ==" not in need]
     with tempfile.TemporaryDirectory() as scratch:
-        # Pin what the lessons touch, and leave the rest to the vendor's own requirements.
-        shared = ("ipykernel==", "matplotlib==", "nbmake==", "pandas==", "tensorrt-rtx-")
+        # Pin what runs the lessons. The rest must suit the vendor, whose NumPy may be too old for our pandas.
+        shared = ("ipykernel==", "nbmake==", "tensorrt-rtx-")
         pins = [line for line in (COURSE / "pins.txt").read_text().splitlines() if line.startswith(shared)]
         (constraints := Path(scratch) / "pins.txt").write_text("\n".join(pins))
         _run([python, "-m", "pip", "install", "-c", str(constraints), *environment.requirements, *ours], engine)

@@ -81,11 +81,11 @@ def _download(name: str) -> Path:
             folder = Path(fetch())
     except errors.HFValidationError as error:
         raise CourseError(f"'{name}' is neither a folder nor a hub name such as {CPU_MODEL}.") from error
-    except errors.HfHubHTTPError as error:
-        raise CourseError(
-            f"The Hugging Face hub does not serve '{name}': check the name, or run `hf auth login` if it is gated."
-        ) from error
-    except (OSError, errors.LocalEntryNotFoundError) as error:
+    except (OSError, errors.HfHubHTTPError) as error:
+        if isinstance(error, errors.HfHubHTTPError) and not isinstance(error, errors.LocalEntryNotFoundError):
+            raise CourseError(
+                f"The Hugging Face hub does not serve '{name}': check the name, or run `hf auth login` if it is gated."
+            ) from error
         raise CourseError(
             f"'{name}' could not be downloaded: connect to the network once, or use a folder or random:tiny."
         ) from error

@@ -32,7 +32,7 @@ SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 def random_model(name: str) -> Path:
     if name not in SHAPES:
         raise CourseError(f"There is no model '{name}': choose from {', '.join(SHAPES)}.")
-    return built_once(f"models/{name.replace(':', '-')}-v2", lambda folder: _write(folder, *SHAPES[name]))
+    return built_once(f"models/{name.replace(':', '-')}-v3", lambda folder: _write(folder, *SHAPES[name]))
 
 
 def _write(
@@ -59,6 +59,9 @@ def _write(
     )
     config.save_pretrained(folder)
     _tokenizer(vocabulary).save_pretrained(folder)
+    # Vendors' environments share this folder, and transformers 4 does not know the name that 5 writes.
+    settings = folder / "tokenizer_config.json"
+    settings.write_text(settings.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast"))
     with torch.device("meta"):
         shapes = {name: weight.shape for name, weight in LlamaForCausalLM(config).named_parameters()}
     shard_of = {name: f"model-{name.split('.')[2] if '.layers.' in name else 'ends'}.safetensors" for name in shapes}

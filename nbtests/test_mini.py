@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, TemperatureLogitsWarper, TopPLogi
 from helpers.backends import Model
 from helpers.mini.cache import StaticCache
 from helpers.mini.config import UnsupportedModel
-from helpers.mini.cpu import CpuLinear
+from helpers.mini.cpu import cpu_linear
 from helpers.mini.generate import all_logits, generate, step
 from helpers.mini.sampling import Sampler, choose
 from helpers.mini.weights import load_decoder
@@ -83,7 +83,7 @@ def test_other_models_are_refused_by_name(save_model, layout, settings, named):
 def test_every_cpu_product_matches_float64(dtype, shape, outputs):
     torch.manual_seed(0)
     x, weight = torch.randn(*shape, 33).to(dtype), torch.randn(outputs, 33).to(dtype)
-    torch.testing.assert_close(CpuLinear(weight)(x), (x.double() @ weight.double().T).to(dtype), atol=1e-4, rtol=1e-2)
+    torch.testing.assert_close(cpu_linear(weight)(x), (x.double() @ weight.double().T).to(dtype), atol=1e-4, rtol=1e-2)
 
 
 @pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (0.6, 0.8), (1.7, 0.5)])

@@ -286,6 +286,7 @@ def test_memory_is_flat_over_1000_requests(mini):
         eventually(lambda: gc.collect() >= 0 and not any(type(thing) is Reply for thing in gc.get_objects()))
         return len(gc.get_objects()), psutil.Process().memory_info().rss
 
+    mini.engine.runner.cache.zero_()  # reserved at the start, but resident only once touched
     with serving(mini, ROOMY) as url, ThreadPoolExecutor(8) as pool:
         list(pool.map(ask, range(200)))
         objects, resident = footprint()

@@ -19,7 +19,7 @@ from helpers.mini.weights import load_decoder
 from helpers.models import load_config
 from helpers.paths import built_once
 
-FORMS = {
+FORMS: dict[str, tuple[type[PortableStep] | type[FusedStep], torch.dtype, type[Linear]]] = {
     "portable-fp32": (PortableStep, torch.float32, Linear),
     "portable-fp16": (PortableStep, torch.float16, Linear),
     "fused-fp32": (FusedStep, torch.float32, Linear),

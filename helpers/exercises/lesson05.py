@@ -57,7 +57,7 @@ EXERCISES = [
         ],
         "The mask alone says what is real. What does `attention_mask.nonzero()` list for each real token?",
         {
-            "positions run on from one text into the next": _with_positions(lambda mask: torch.arange(mask.sum())),
+            "positions run on from one text into the next": _with_positions(lambda mask: torch.arange(int(mask.sum()))),
             "under left padding Hugging Face still numbers by column, so a text need not start at 0": _with_positions(
                 lambda mask: (mask.cumsum(1) - 1)[mask == 1]
             ),

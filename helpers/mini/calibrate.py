@@ -31,7 +31,7 @@ def awq_factors(folder: Path, tokens: Tensor, device: str) -> dict[str, list[Ten
 
     cache = StaticCache(model, [0] * len(tokens), tokens.shape[1])
     rope, x = model.rope(cache.advance(tokens.shape[1])), model.embedding[tokens.to(device)]
-    factors = {}
+    factors: dict[str, list[Tensor]] = {}
     for index in range(config.layers):
         block = load_block(checkpoint, config, index)
         for linear in (block.qkv, block.out, block.gate_up, block.down):

@@ -3,12 +3,17 @@
 Its two other matrix libraries rearrange the weights once, so that a few rows cost little more than reading them.
 """
 
+import os
+
 import torch
 from torch import Tensor, nn
 
 from helpers.mini.model import Linear, Norm
 
 NATIVE_BF16 = torch.cpu._is_avx512_bf16_supported()
+# oneDNN keeps a compiled kernel for each number of rows. By default a server's memory would grow until it had 1,024.
+for _setting in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_setting, "64")
 
 
 class OneDnnLinear(nn.Module):
@@ -34,7 +39,7 @@ class FbgemmLinear(nn.Module):
         return torch.ops.quantized.linear_dynamic_fp16(x.float(), self.packed).to(x.dtype)
 
 
-def cpu_linear(weight: Tensor, bias: Tensor | None) -> nn.Module:
+def cpu_linear(weight: Tensor, bias: Tensor | None = None) -> nn.Module:
     if "fbgemm" not in torch.backends.quantized.supported_engines:  # not an x86
         return Linear(weight, bias)
     if weight.dtype == torch.float32:

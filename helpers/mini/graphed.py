@@ -154,4 +154,9 @@ def _fetch(chosen: Tensor) -> Callable[[], list[int]]:
         return chosen.tolist
     copy, copied = chosen.to("cpu", non_blocking=True), torch.cuda.Event()
     copied.record()
-    return lambda: copied.synchronize() or copy.tolist()
+
+    def wait() -> list[int]:
+        copied.synchronize()
+        return copy.tolist()
+
+    return wait

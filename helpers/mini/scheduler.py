@@ -32,7 +32,7 @@ class Chunk(NamedTuple):
 
     sequence: Sequence
     start: int
-    count: int
+    count: int  # type: ignore[assignment]  # hides tuple.count
     tree: Tree = ROOT  # the guesses, which `count` includes
 
     @property

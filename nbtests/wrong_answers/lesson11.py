@@ -14,7 +14,7 @@ def buffer_of_text(reads):
         while "\n\n" in pending:
             event, pending = pending.split("\n\n", 1)
             if "[DONE]" not in event and (choices := json.loads(event[5:])["choices"]):
-                shown += choices[0]["delta"]["content"]
+                shown += choices[0]["delta"].get("content", "")
         screens.append(shown)
     return screens
 
