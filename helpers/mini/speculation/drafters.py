@@ -77,7 +77,9 @@ class DraftModel:
 
 
 @torch.inference_mode()
-def beam_search(head: DraftHead, states: Tensor, tokens: Tensor, beams: int, depth: int, least: float = 0) -> list[Guesses]:
+def beam_search(
+    head: DraftHead, states: Tensor, tokens: Tensor, beams: int, depth: int, least: float = 0
+) -> list[Guesses]:
     """For hidden states [B, W] and the tokens [B] that they chose: every run that was a beam at some length.
 
     It goes no deeper once no beam's chance reaches `least`.
