@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from helpers.mini.model import Linear, Norm
 
+X86 = "fbgemm" in torch.backends.quantized.supported_engines
 NATIVE_BF16 = torch.cpu._is_avx512_bf16_supported()
 # oneDNN keeps a compiled kernel for each number of rows. By default a server's memory would grow until it had 1,024.
 for _setting in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
@@ -40,7 +41,7 @@ class FbgemmLinear(nn.Module):
 
 
 def cpu_linear(weight: Tensor, bias: Tensor | None = None) -> nn.Module:
-    if "fbgemm" not in torch.backends.quantized.supported_engines:  # not an x86
+    if not X86:
         return Linear(weight, bias)
     if weight.dtype == torch.float32:
         return OneDnnLinear(weight, bias)

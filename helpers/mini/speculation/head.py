@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from helpers.mini.config import UnsupportedModel
-from helpers.mini.cpu import FbgemmLinear
+from helpers.mini.cpu import X86, FbgemmLinear
 from helpers.mini.weights import Checkpoint
 
 
@@ -50,7 +50,7 @@ class DraftHead(nn.Module):
 
     def tune_for_cpu(self) -> None:
         """Swap each product for a 16-bit one that suits a few rows. It cannot be trained or saved afterwards."""
-        if "fbgemm" in torch.backends.quantized.supported_engines:
+        if X86:
             for name, layer in list(self.named_children()):
                 setattr(self, name, FbgemmLinear(layer.weight.data, layer.bias.data))  # type: ignore[arg-type]
             vars(self)["score"] = FbgemmLinear(self.output, None)
