@@ -18,7 +18,7 @@ PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 PINS = ROOT / "pins.txt"
 INSTALLED = VENV / "installed"  # written last, so an interrupted install is taken up again
 VERSIONS = ((3, 11), (3, 12), (3, 13))
-EXTRAS = ("openvino", "tensorrt-rtx", "triton")
+EXTRAS = ("openvino", "paddle", "tensorrt-rtx", "triton")
 TORCH_BUILDS = "https://download.pytorch.org/whl/"
 
 
@@ -53,7 +53,7 @@ def install() -> None:
     gpu = shutil.which("nvidia-smi") is not None
     say(f"Installing the course into {VENV}: about {'3.5' if gpu else '0.5'} GB to download, once.")
     if extras:
-        say("Then 0.4 GB of optional engines, of which TensorRT-RTX is proprietary. TPS_EXTRAS=0 leaves them out.")
+        say("Then 0.6 GB of optional engines, of which TensorRT-RTX is proprietary. TPS_EXTRAS=0 leaves them out.")
     if subprocess.run([sys.executable, "-m", "venv", str(VENV)], stdout=sys.stderr, check=False).returncode:
         sys.exit("Python could not make a virtual environment: on Debian or Ubuntu, install python3-venv.")
     install_torch(gpu)

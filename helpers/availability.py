@@ -5,6 +5,10 @@ import platform
 import shutil
 from importlib.util import find_spec
 
+import torch
+
+from helpers.backends.child import has_private_networks
+from helpers.backends.ranks import is_rank
 from helpers.backends.spec import KINDS, Spec
 from helpers.environments import ready_environment
 from helpers.machine import default_device, default_dtype, device_name, dtype_name, free_memory
@@ -12,8 +16,8 @@ from helpers.models import model_name
 from helpers.paths import NOTEBOOKS
 
 # Optional packages: the extra of this package that installs each, and its module.
-EXTRAS = {"openvino": "openvino", "tensorrt-rtx": "tensorrt_rtx_bindings", "triton": "triton"}
-OPTIONAL = [*EXTRAS, "turbo", "compile", "cuda"]
+EXTRAS = {"openvino": "openvino", "paddle": "paddle", "tensorrt-rtx": "tensorrt_rtx_bindings", "triton": "triton"}
+OPTIONAL = [*EXTRAS, "paddle+tp2", "turbo", "compile", "ranks", "cuda"]
 # What a lesson's optional cells need. Everything else in it runs anywhere.
 LESSON_NEEDS = {
     "03_turbomind": ["turbomind"],
@@ -22,6 +26,7 @@ LESSON_NEEDS = {
     "06_graphs_and_kernels": ["compile", "triton", "cuda"],
     "07_quantization": ["turbomind"],
     "09_speculative_decoding": ["tensorrt-rtx"],
+    "10_model_parallel": ["paddle", "paddle+tp2", "ranks"],
 }
 
 
@@ -44,7 +49,13 @@ def why_missing(name: str, in_this_process: bool = False) -> str | None:
     if name == "compile":
         fix = "install g++, Xcode's command line tools or Visual Studio's build tools"
         return None if has_cpp_compiler() else f"needs a C++ compiler: {fix}"
+    if name == "ranks":
+        return "needs Linux or macOS: on Windows, use WSL2" if os.name == "nt" else None
     spec = Spec.parse(name)
+    if spec.name in EXTRAS and (reason := why_missing(spec.name)):
+        return reason
+    if spec.ranks:
+        return why_missing("ranks") or _why_no_ranks(spec)
     if "compile" in spec.options:
         return why_missing("compile")
     if spec.kind.vendor_module is None:
@@ -58,6 +69,22 @@ def why_missing(name: str, in_this_process: bool = False) -> str | None:
     return "has its own environment: open its lesson with `tps lab`, or restart the kernel" if in_this_process else None
 
 
+def _why_no_ranks(spec: Spec) -> str | None:
+    if spec.name == "paddle":
+        if is_rank():
+            return "starts its own ranks: run it without torchrun"
+        if not has_private_networks() and os.environ.get("TPS_OPEN_RENDEZVOUS") != "1":
+            return (
+                "would listen on every network interface, since this system allows no private network namespace: "
+                "behind a firewall, set TPS_OPEN_RENDEZVOUS=1"
+            )
+    elif default_device() == "mps":
+        return "needs NVIDIA GPUs or the CPU: set TPS_DEVICE=cpu"
+    elif default_device() == "cuda" and not is_rank() and (cards := torch.cuda.device_count()) < spec.ranks:
+        return f"needs {spec.ranks} GPUs, and this machine has {cards}: set TPS_DEVICE=cpu to run its ranks on the CPU"
+    return None
+
+
 def doctor() -> None:
     device = default_device()
     print(f"Python {platform.python_version()} on {platform.system()}")
@@ -65,7 +92,7 @@ def doctor() -> None:
     print(f"Default model: {model_name()} in {dtype_name(default_dtype())}")
 
     print("\nEngines and tools")
-    for engine in [*KINDS, *OPTIONAL]:
+    for engine in dict.fromkeys([*KINDS, *OPTIONAL]):
         print(f"  {engine:<14}{why_missing(engine) or 'ready'}")
 
     print("\nLessons")

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -120,6 +121,17 @@ def train(arguments: argparse.Namespace) -> None:
     print(f"Saved. To use it with mini+redrafter, set TPS_HEAD={arguments.output}")
 
 
+def follow(arguments: argparse.Namespace) -> None:
+    """Under torchrun, rank 0 carries out the command, and the others only run their slices of the model."""
+    from helpers.backends import load_engine
+    from helpers.backends.spec import Spec
+
+    sharded = [engine for engine in getattr(arguments, "engine", "mini").split(",") if Spec.parse(engine).ranks]
+    if len(sharded) != 1:
+        raise CourseError("torchrun needs exactly one engine with +tpN, such as mini+tp2.")
+    load_engine(sharded[0], arguments.model)
+
+
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise CourseError(f"{message[0].upper()}{message[1:]}: see `{self.prog} --help`.")
@@ -211,6 +223,8 @@ def main(argv: list[str] | None = None) -> int:
         if passed_on and arguments.function not in (lab, test):
             raise CourseError(f"There is no option {passed_on[0]}: see `tps {arguments.function.__name__} --help`.")
         arguments.passed_on = passed_on
+        if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0":
+            follow(arguments)
         return arguments.function(arguments) or 0
     except CourseError as error:
         print(error, file=sys.stderr)

@@ -1,9 +1,11 @@
 """Output that suits both a notebook and a terminal."""
 
+import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 
@@ -41,3 +43,13 @@ def quiet_libraries() -> None:
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+
+
+def import_paddle() -> Any:
+    """Without its advice on compilers, or the log lines of its C++ side."""
+    os.environ.setdefault("GLOG_minloglevel", "2")
+    with warnings.catch_warnings(action="ignore"):
+        import paddle
+        import paddle.distributed.fleet
+        import paddle.inference
+    return paddle

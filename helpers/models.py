@@ -9,6 +9,7 @@ from helpers.errors import CourseError, first_line
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+GPT2 = "openai-community/gpt2"
 MODEL_FILES = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
 

@@ -67,6 +67,7 @@ class LoadedEngine:
 
     def __init__(self, spec: Spec, model: Model, capacity: Capacity) -> None:
         from helpers.backends.process import EngineProcess
+        from helpers.backends.ranks import is_rank
         from helpers.backends.sizes import Sizes
         from helpers.display import quiet_libraries
         from helpers.machine import default_device, free_memory
@@ -81,7 +82,8 @@ class LoadedEngine:
                 "close other notebooks, or choose a smaller model or fewer prompts at once."
             )
         with explaining_memory(spec.text):
-            self.engine = (EngineProcess if spec.kind.vendor_module else start_adapter)(spec, model.folder, capacity)
+            apart = spec.kind.vendor_module or (spec.ranks and not is_rank())
+            self.engine = (EngineProcess if apart else start_adapter)(spec, model.folder, capacity)
 
     def run(self, take: Take) -> None:
         with explaining_memory(self.spec.text):

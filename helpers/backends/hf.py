@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, CompileConfig, GenerationConfig
 
-from helpers.backends.protocol import MAX_BATCH, Capacity, Details, Job, Take
+from helpers.backends.protocol import MAX_BATCH, Capacity, Details, Job, Take, static_batches
 from helpers.backends.sizes import dtype_of
 from helpers.backends.spec import Spec
 from helpers.errors import CourseError, first_line
@@ -62,12 +62,8 @@ class HuggingFace:
         self.most_jobs = 1 if spec.drafter else MAX_BATCH  # it speculates for one request at a time
 
     def run(self, take: Take) -> None:
-        while jobs := take(self.most_jobs):
-            # Padded together, a long prompt and another's long reply could pass the context window.
-            longest = max(len(job.request.prompt) for job in jobs) + max(job.request.max_new_tokens for job in jobs)
-            fits = longest <= getattr(self.model.config, "max_position_embeddings", longest)
-            for batch in [jobs] if fits else [[job] for job in jobs]:
-                self._generate(batch)
+        for jobs in static_batches(take, getattr(self.model.config, "max_position_embeddings", 2048), self.most_jobs):
+            self._generate(jobs)
 
     def _generate(self, jobs: list[Job]) -> None:
         requests = [job.request for job in jobs]

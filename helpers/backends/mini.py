@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from helpers.backends.checkpoints import checkpoint_as
 from helpers.backends.protocol import MAX_BATCH, Capacity, Details, Job, Take
+from helpers.backends.ranks import Team
 from helpers.backends.sizes import dtype_of
 from helpers.backends.spec import Spec
 from helpers.errors import CourseError
@@ -21,6 +22,7 @@ from helpers.mini.model import Decoder
 from helpers.mini.paged import EagerRunner
 from helpers.mini.sampling import Sampler
 from helpers.mini.scheduler import Scheduler, Sequence
+from helpers.mini.sharding import load_shard
 from helpers.mini.speculation.drafters import DraftModel, Lookup, ReDrafter
 from helpers.mini.speculation.head import load_head
 from helpers.mini.speculation.loop import Drafter, SpeculativeScheduler, measure_costs
@@ -40,7 +42,7 @@ def kernels_run_on(device: str) -> bool:
 
 
 def make_runner(spec: Spec, model: Decoder, blocks: int) -> EagerRunner:
-    if not kernels_run_on(model.embedding.device.type) or "eager" in spec.options:
+    if not kernels_run_on(model.embedding.device.type) or "eager" in spec.options or spec.ranks:
         return EagerRunner(model, blocks, MAX_BATCH)
     from helpers.mini.graphed import GraphRunner
 
@@ -66,13 +68,20 @@ class Mini:
             raise CourseError("mini+kernels needs Triton and an NVIDIA GPU from 2020 or later: use plain mini.")
         self.step_tokens = STEP_TOKENS[device]
         self.speculation: tuple[Drafter, Pacer] | None = None
+        self.team = Team(spec.ranks, device) if spec.ranks else None
         try:
             config = Config.from_hf(load_config(folder))
             group = 64 if config.width % 128 or config.ffn % 128 else 128
             stored, note = checkpoint_as(folder, "awq" if spec.quantization == "int4" else None, group)
             convert_s = time.perf_counter() - started
-            model = load_decoder(stored, device, dtype_of(spec, device), int8=spec.quantization is not None)
+            if self.team:
+                model = load_shard(stored, self.team.rank, spec.ranks, device, dtype_of(spec, device))
+            else:
+                model = load_decoder(stored, device, dtype_of(spec, device), int8=spec.quantization is not None)
             self.runner = make_runner(spec, model, capacity.requests * blocks_for(capacity.length))
+            if self.team:
+                self.team.lead_or_follow(self.runner, "allocate", "start", "move")
+                self.runner.allocate(self.runner.blocks)  # only rank 0 knows the load
             if spec.drafter:
                 pacer = Pacer(measure_costs(self.runner))
                 self.speculation = make_drafter(spec, folder, self.runner), pacer
@@ -114,3 +123,5 @@ class Mini:
     def close(self) -> None:
         for name in ("runner", "speculation"):
             vars(self).pop(name, None)
+        if self.team:
+            self.team.close()

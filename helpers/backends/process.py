@@ -7,32 +7,19 @@ The two sides exchange JSON lines over the child's standard streams, so nothing 
 import contextlib
 import itertools
 import json
-import os
 import queue
-import subprocess
-import tempfile
 import threading
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
-import psutil
-
+from helpers.backends.child import Child
 from helpers.backends.protocol import MAX_BATCH, Capacity, Details, Job, Take
 from helpers.backends.spec import Spec
 from helpers.environments import python_for
 from helpers.errors import CourseError
-from helpers.paths import PACKAGE
 
 POLL_S = 0.002  # how soon a new or cancelled job is noticed while the engine is silent
-# By location: putting the package's parent on the path could bring along this environment's PyTorch.
-START_WORKER = (
-    "import importlib.util as util, sys;"
-    "spec = util.spec_from_file_location('helpers', sys.argv[1]);"
-    "sys.modules['helpers'] = package = util.module_from_spec(spec);"
-    "spec.loader.exec_module(package);"
-    "from helpers.backends.worker import main; main()"
-)
 
 
 def send(stream: IO[str], **message: Any) -> None:
@@ -42,25 +29,20 @@ def send(stream: IO[str], **message: Any) -> None:
 
 class EngineProcess:
     def __init__(self, spec: Spec, folder: Path, capacity: Capacity) -> None:
-        import torch
-
         self.name = spec.text
-        self.log = tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace")  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [python_for(spec.name), "-P", "-c", START_WORKER, str(PACKAGE / "__init__.py")],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self.log,
-            text=True,
-            env=os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())},
-            start_new_session=True,  # an interrupt is this side's to handle
+        self.child = Child(
+            "helpers.backends.worker:main",
+            *(spec.text, str(folder), json.dumps(asdict(capacity))),
+            python=python_for(spec.name),
+            ranks=spec.ranks,
+            private=spec.name == "paddle",  # its rendezvous listens on every interface
         )
+        self.process = self.child.process
         self.inbox: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self.reader = threading.Thread(target=self._read, daemon=True)
         self.reader.start()
         self.job_ids = itertools.count()
         try:
-            self._send(engine=spec.text, folder=str(folder), capacity=asdict(capacity))
             self.details = Details(**self._wait_for("details"))
         except BaseException:
             self.close()
@@ -90,15 +72,9 @@ class EngineProcess:
         return self._wait_for("loss")
 
     def close(self) -> None:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for descendant in psutil.Process(self.process.pid).children(recursive=True) if self.alive else []:
-                descendant.kill()
-        self.process.kill()
-        self.process.wait()
+        self.child.kill()
         self.reader.join()
-        for stream in (self.process.stdin, self.process.stdout, self.log):
-            with contextlib.suppress(OSError):
-                stream.close()  # type: ignore[union-attr]
+        self.child.close()
 
     @property
     def alive(self) -> bool:
@@ -124,11 +100,8 @@ class EngineProcess:
         if message is None:
             self.inbox.put(None)  # every later call gets the same answer
             status = self.process.wait()
-            self.log.seek(0)
-            last_words = "".join(f": {line.strip()[:200]}" for line in self.log.read().strip().splitlines()[-1:])
-            raise CourseError(
-                f"The {self.name} process died (exit status {status}{last_words}): check free memory and try again."
-            )
+            cause = ": ".join(filter(None, [f"exit status {status}", self.child.last_words()]))
+            raise CourseError(f"The {self.name} process died ({cause}): check free memory and try again.")
         if "error" in message:
             raise CourseError(message["error"])
         return message

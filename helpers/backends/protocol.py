@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -71,11 +71,15 @@ class Engine(Protocol):
     def run(self, take: Take) -> None:
         """Serve jobs until none is running and `take` has none. An engine calls `take` whenever it has room."""
 
-    def loss(self, tokens: list[int]) -> float:
-        """The mean negative log-likelihood of a text."""
-
     def close(self) -> None:
         """Give back all memory and processes."""
+
+
+class LossyEngine(Engine, Protocol):
+    """One that can round its weights, and so must show what that costs."""
+
+    def loss(self, tokens: list[int]) -> float:
+        """The mean negative log-likelihood of a text."""
 
 
 def take_from(waiting: list[Job]) -> Take:
@@ -84,6 +88,14 @@ def take_from(waiting: list[Job]) -> Take:
         return taken
 
     return take
+
+
+def static_batches(take: Take, context: int, most: int = MAX_BATCH) -> Iterator[list[Job]]:
+    """For engines that pad a batch to one length, and finish it before starting the next."""
+    while jobs := take(most):
+        # Padded together, a long prompt and another's long reply could pass the context window.
+        longest = max(len(job.request.prompt) for job in jobs) + max(job.request.max_new_tokens for job in jobs)
+        yield from [jobs] if longest <= context else ([job] for job in jobs)
 
 
 async def serve_concurrently(reply: Callable[[Job], Coroutine[Any, Any, None]], take: Take) -> None:

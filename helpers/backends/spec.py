@@ -1,11 +1,13 @@
 """An engine's name and options, such as `mini+bf16`."""
 
+import re
 from dataclasses import dataclass
 
 from helpers.errors import CourseError
 
 FLOATS = ("fp32", "bf16", "fp16")
 DRAFTERS = ("ngram", "draft", "redrafter")
+NOT_SHARDED = (("tpN", "int8"), ("tpN", "int4"), ("tpN", "kernels"))
 # Bits per weight in a layer's matrices, scales and zeros included.
 QUANTIZED_BITS = {"fp8": 8.0, "awq": 4 + 20 / 128, "int8": 8.0, "int4": 4 + 32 / 128}
 
@@ -20,8 +22,9 @@ class Kind:
 
 KINDS = {
     "hf": Kind("hf:HuggingFace", (FLOATS, ("compile", "ngram", "draft"))),
-    "mini": Kind("mini:Mini", (FLOATS, ("int8", "int4"), ("eager", "kernels"), DRAFTERS)),
+    "mini": Kind("mini:Mini", (FLOATS, ("int8", "int4"), ("eager", "kernels"), DRAFTERS, *NOT_SHARDED)),
     "onnx": Kind("onnx:Onnx", (("fp32",), ("int8",), ("ngram",)), cpu_only=True),
+    "paddle": Kind("paddle:Paddle", (("fp32",), ("tpN",)), cpu_only=True),
     "turbomind": Kind("turbomind:TurboMind", (("bf16", "fp16"), ("fp8", "awq")), "lmdeploy"),
     "tensorrt-llm": Kind("tensorrt_llm:TensorRtLlm", (("bf16", "fp16"), ("fp8", "awq")), "tensorrt_llm"),
 }
@@ -32,20 +35,25 @@ class Spec:
     text: str  # as typed
     name: str
     options: frozenset[str]
+    ranks: int = 0  # N of +tpN
 
     @classmethod
     def parse(cls, text: str) -> "Spec":
         name, *options = (part.strip() for part in text.lower().split("+"))
         if name not in KINDS:
             raise CourseError(f"There is no engine '{name}': choose from {', '.join(KINDS)}.")
-        known = [option for group in KINDS[name].choices for option in group]
+        degrees = {int(option[2:]) for option in options if re.fullmatch("tp[1-9][0-9]?", option)}
+        if len(degrees) > 1:
+            raise CourseError(f"'{text}' names two numbers of ranks: keep one.")
+        options = [re.sub("^tp[1-9][0-9]?$", "tpN", option) for option in options]
+        known = list(dict.fromkeys(option for group in KINDS[name].choices for option in group))
         for option in options:
             if option not in known:
                 raise CourseError(f"{name} has no option '+{option}': choose from +{', +'.join(known)}.")
         for group in KINDS[name].choices:
             if len(clash := [option for option in group if option in options]) > 1:
                 raise CourseError(f"+{clash[0]} and +{clash[1]} exclude each other: keep one in '{text}'.")
-        return cls(text.strip(), name, frozenset(options))
+        return cls(text.strip(), name, frozenset(options), max(degrees, default=0))
 
     @property
     def kind(self) -> Kind:

@@ -47,15 +47,14 @@ class Worker:
             self.waiting[:] = [job for job in self.waiting if not job.done]
             return take_from(self.waiting)(room)
 
-    def serve(self) -> None:
-        engine, name = None, "The engine"
+    def serve(self, spec: Spec, folder: Path, capacity: Capacity) -> None:
+        engine: Any = None
         while True:
-            order = self.orders.get()
             try:
-                with explaining_memory(name):
+                order = self.orders.get() if engine else {}
+                with explaining_memory(spec.text):
                     if engine is None:
-                        name = order["engine"]
-                        engine = start_adapter(Spec.parse(name), Path(order["folder"]), Capacity(**order["capacity"]))
+                        engine = start_adapter(spec, folder, capacity)
                         versions = {library: version(library) for library in ("torch", "transformers")}
                         details = replace(engine.details, versions=versions | engine.details.versions)
                         send(self.output, details=asdict(details))
@@ -63,16 +62,20 @@ class Worker:
                         send(self.output, loss=engine.loss(order["loss"]))
                     else:
                         engine.run(self.take)
-            except CourseError as error:
-                send(self.output, error=str(error))
             except Exception as error:
-                send(self.output, error=f"{name} failed ({first_line(error)}): run `tps doctor` to check its set-up.")
+                unforeseen = f"{spec.text} failed ({first_line(error)}): run `tps doctor` to check its set-up."
+                send(self.output, error=str(error) if isinstance(error, CourseError) else unforeseen)
+                if engine is None:
+                    self.orders.get()  # the parent now ends this process
 
 
-def main() -> None:
+def main(engine: str, folder: str, capacity: str) -> None:
+    what = Spec.parse(engine), Path(folder), Capacity(**json.loads(capacity))
+    if what[0].ranks and os.environ["RANK"] != "0":
+        start_adapter(*what)  # it follows rank 0 to the end
     # Vendors print from Python and from C++, so keep the real standard output for messages alone.
     output = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     worker = Worker(output)
     threading.Thread(target=worker.listen, daemon=True).start()
-    worker.serve()
+    worker.serve(*what)

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 
 from helpers.backends import LoadedEngine, Model, runnable
 from helpers.backends.encoders import ENCODER_ONLY
-from helpers.backends.protocol import Capacity, Details
+from helpers.backends.protocol import Capacity, Details, LossyEngine
 from helpers.backends.sizes import Sizes
 from helpers.backends.spec import Spec
 from helpers.backends.text import decode
@@ -132,7 +132,7 @@ def _run_heat(
             entrant.details = engine.engine.details
             entrant.load_s = time.perf_counter() - started - entrant.details.convert_s
             if entrant.spec.quantization:
-                entrant.perplexity = math.exp(engine.engine.loss(evaluation_tokens(model)))
+                entrant.perplexity = math.exp(cast(LossyEngine, engine.engine).loss(evaluation_tokens(model)))
             engines.append(engine)
         for workload in workloads:
             rivals = [(f"{each.spec.text} on {workload.name}", partial(time_pass, each, workload)) for each in engines]

@@ -5,5 +5,6 @@ Read it in this order:
     fewer bits      rounding, calibrate, quantized
     many users      blocks, scheduler, paged
     guessing ahead  speculation/
+    many devices    sharding
     the GPU         kernels/, graphed
 """

@@ -25,7 +25,9 @@ def shard_files(folder: Path) -> list[Path]:
 class Checkpoint:
     """Reads one tensor at a time, so loading needs little more memory than the model."""
 
-    def __init__(self, folder: Path, device: str, dtype: torch.dtype, int8: bool = False, plain: bool = False) -> None:
+    def __init__(
+        self, folder: Path, device: str, dtype: torch.dtype = torch.float32, int8: bool = False, plain: bool = False
+    ) -> None:
         self.device, self.dtype, self.int8, self.for_cpu = device, dtype, int8, device == "cpu" and not plain
         self.file_of: dict[str, Path] = {}
         for path in shard_files(folder):
@@ -47,6 +49,13 @@ class Checkpoint:
             codes, scales, zeros = map(torch.cat, slabs)
             return self.quantized((codes, scales, zeros), 8, bias)
         return (cpu_linear if self.for_cpu else Linear)(weight, bias)
+
+    def head(self, tied_to: Tensor | None) -> nn.Module:
+        return self.linear(self.read("lm_head.weight") if tied_to is None else tied_to)
+
+    def share_of(self, config: Config) -> Config:
+        """The part of the model that this reads: all of it."""
+        return config
 
     def norm(self, name: str, eps: float) -> Norm:
         return (CpuNorm if self.for_cpu else Norm)(self.read(f"{name}.weight"), eps)
@@ -109,14 +118,17 @@ def load_decoder(
 
     `plain` keeps to PyTorch's ordinary operations on a CPU too, which an exporter or a compiler can follow.
     """
+    return assemble(folder, Checkpoint(folder, device, dtype, int8, plain), layers)
+
+
+def assemble(folder: Path, checkpoint: Checkpoint, layers: int | None = None) -> Decoder:
     from transformers import AutoConfig
 
     hf_config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    config = Config.from_hf(hf_config)
-    checkpoint = Checkpoint(folder, device, dtype, int8, plain)
+    config = checkpoint.share_of(Config.from_hf(hf_config))
     embedding = checkpoint.read("model.embed_tokens.weight")
-    head = checkpoint.linear(embedding if hf_config.tie_word_embeddings else checkpoint.read("lm_head.weight"))
+    head = checkpoint.head(embedding if hf_config.tie_word_embeddings else None)
     blocks = [load_block(checkpoint, config, index) for index in range(config.layers)[:layers]]
     norm = checkpoint.norm("model.norm", config.norm_eps)
     frequencies, rope_gain = rope_frequencies(hf_config)
-    return Decoder(config, embedding, blocks, norm, head, frequencies.to(device), rope_gain)
+    return Decoder(config, embedding, blocks, norm, head, frequencies.to(checkpoint.device), rope_gain)
