@@ -1,7 +1,12 @@
 """The names that lessons import. Each loads on first use, so `import helpers` does not wait for PyTorch."""
 
+import os
 from importlib import import_module
 from typing import Any
+
+# Set before a lesson can import these libraries, which would otherwise report their use.
+for _setting in ("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT", "HF_HUB_DISABLE_TELEMETRY"):
+    os.environ.setdefault(_setting, "1")
 
 _HOMES = {
     "CourseError": "errors",

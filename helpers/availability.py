@@ -17,6 +17,7 @@ from helpers.paths import NOTEBOOKS
 
 # Optional packages: the extra of this package that installs each, and its module.
 EXTRAS = {"openvino": "openvino", "paddle": "paddle", "tensorrt-rtx": "tensorrt_rtx_bindings", "triton": "triton"}
+EXTRAS |= {"ort-genai": "onnxruntime_genai", "llama-cpp": "llama_cpp"}
 OPTIONAL = [*EXTRAS, "paddle+tp2", "turbo", "compile", "ranks", "cuda"]
 # What a lesson's optional cells need. Everything else in it runs anywhere.
 LESSON_NEEDS = {

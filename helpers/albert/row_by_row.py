@@ -15,37 +15,38 @@ from helpers.albert.packing import Tokens
 from helpers.albert.runtimes import Run, export, in_onnxruntime, in_openvino
 from helpers.albert.scheduler import busiest_share, schedule
 
-CALL_TOKENS = 8  # reading the weights for one more call costs as much as this many fp32 tokens, for each thread
+CALL_TOKENS = 8  # reading the weights for one more call costs as much as this many tokens, for each thread
 MOST_UNEVEN = 1.12  # about what threads lose by waiting for each other inside one call
 
 
 class RowByRow:
     def __init__(self, fused: FusedAlbert, pooler: nn.Module, dtype: torch.dtype) -> None:
         self.threads, self.hidden_size = torch.get_num_threads(), len(fused.entry)
-        self.call_tokens = CALL_TOKENS * 4 // dtype.itemsize
         self.pool = in_onnxruntime(export(pooler, {"first": torch.zeros(1, self.hidden_size)}, [0]), threads=1)
         graph = export(fused, {"table": torch.zeros(4, 1, 2, dtype=torch.int32)}, free_axes=[1, 2])
         self.run_alone: Run | None = None
         if dtype == torch.bfloat16:
             self.runtime, (self.run, self.floats) = "OpenVINO", in_openvino(graph, self.threads, "bf16")
+            self.run_alone = in_openvino(graph, self.threads, "bf16", self.threads)[0] if self.threads > 1 else None
         else:
             self.runtime, self.run, self.floats = "ONNX Runtime", in_onnxruntime(graph, self.threads), "fp32"
             self.run_alone = in_onnxruntime(graph, threads=1) if self.threads > 1 else None
 
-    def plan(self, lengths: list[int], threads: int) -> tuple[list[list[int]], list[int]]:
-        """Rows of texts for calls on that many threads, widest first, and their widths."""
-        call = self.call_tokens * threads
+    def plan(self, lengths: list[int], call: int) -> tuple[list[list[int]], list[int]]:
+        """Rows of texts for calls that each cost as much as `call` tokens, widest first, and their widths."""
         # In tokens: a wide row shares one read of the weights, but attention scores every pair of its tokens.
         rows = schedule(lengths, lambda row: call + sum(row) * (1 + sum(row) / (3 * self.hidden_size)))
         rows.sort(key=lambda row: -sum(lengths[text] for text in row))
         return rows, [sum(lengths[text] for text in row) for row in rows]
 
     def __call__(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        rows, widths = self.plan(tokens.lengths, threads=1)
         # Threads that take a row each never wait for one another, which wins if the rows share out evenly.
-        run_alone = self.run_alone if busiest_share(widths, self.threads) < MOST_UNEVEN else None
-        if not run_alone:
-            rows, widths = self.plan(tokens.lengths, self.threads)
+        for call in (CALL_TOKENS, CALL_TOKENS // 4):  # narrower rows share out better
+            rows, widths = self.plan(tokens.lengths, call)
+            if run_alone := self.run_alone if busiest_share(widths, self.threads) < MOST_UNEVEN else None:
+                break
+        else:
+            rows, widths = self.plan(tokens.lengths, CALL_TOKENS * self.threads)
         *starts, size = itertools.accumulate(widths, initial=0)
         table, slots = tokens.lay_out(rows, starts, size)
         parts = [part.copy() for part in np.split(table[:, None], starts[1:], axis=2)]

@@ -2,7 +2,7 @@
 
 import functools
 import io
-import os
+import queue
 import sys
 import warnings
 from collections.abc import Callable
@@ -35,7 +35,6 @@ def export(module: nn.Module, examples: dict[str, Tensor], free_axes: list[int])
 
 
 def import_onnxruntime() -> Any:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
@@ -54,25 +53,39 @@ def in_onnxruntime(graph: bytes, threads: int) -> Run:
 
 def import_openvino() -> Any:
     """Importing OpenVINO sends an event, unless its telemetry package cannot be imported. It then uses a stub."""
-    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     import openvino
 
     return openvino
 
 
-def in_openvino(graph: Any, threads: int, floats: str) -> tuple[Run, str]:
-    """Also returns the float type in use: on a CPU with no bf16, OpenVINO falls back to fp32 without a word."""
+def in_openvino(graph: Any, threads: int, floats: str, callers: int = 1) -> tuple[Run, str]:
+    """Also returns the float type in use: on a CPU with no bf16, OpenVINO falls back to fp32 without a word.
+
+    The threads are shared out among `callers`, who may call at once.
+    """
     core = import_openvino().Core()
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
+        "NUM_STREAMS": callers,
         "INFERENCE_PRECISION_HINT": floats.replace("fp", "f"),
         "ENABLE_CPU_PINNING": False,  # pinning would outlast the call, and bind the other engines too
     }
     compiled = core.compile_model(core.read_model(graph) if isinstance(graph, bytes) else graph, "CPU", settings)
     used = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
-    return lambda *arrays: list(compiled(arrays).values()), {"f32": "fp32", "f16": "fp16"}.get(used, used)
+    idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    for _ in range(callers):
+        idle.put(compiled.create_infer_request())
+
+    def run(*arrays: np.ndarray) -> list[np.ndarray]:
+        request = idle.get()
+        try:
+            return list(request.infer(arrays).values())
+        finally:
+            idle.put(request)
+
+    return run, {"f32": "fp32", "f16": "fp16"}.get(used, used)
 
 
 def record(work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:

@@ -13,7 +13,7 @@ from helpers.backends.onnx_export import exported
 from helpers.backends.onnx_steps import INT8_BLOCK
 from helpers.backends.protocol import MAX_BATCH, Capacity, Details, Job, Take
 from helpers.backends.spec import Spec
-from helpers.mini.sampling import Sampler, choose
+from helpers.mini.sampling import Sampler, choose_one
 from helpers.mini.speculation.drafters import look_up
 from helpers.mini.speculation.pacing import TIMED_CONTEXT, TIMED_SIZES, Pacer, StepCosts
 from helpers.mini.speculation.tree import accepted_nodes
@@ -86,7 +86,7 @@ class Onnx:
         guesses, done = look_up(job.request.prompt + job.tokens), len(job.tokens)
         (tree,) = pacer.prune([guesses], [job.request.max_new_tokens - done - 1])
         (logits,) = self._decoder(1, len(tree))([[job.tokens[-1], *tree[-1]]], [_position(job)])
-        choices = [_choose(row, sampler.at(done + ahead)) for ahead, row in enumerate(logits)]
+        choices = [choose_one(row, sampler.at(done + ahead)) for ahead, row in enumerate(logits)]
         accepted = choices[: len(accepted_nodes(tree, choices))]
         pacer.learn([guesses], [tree], [accepted])
         job.add(accepted)
@@ -145,9 +145,4 @@ def _position(job: Job) -> int:
 
 def _deliver(running: list[tuple[Job, Sampler]], logits: np.ndarray) -> None:
     for (job, sampler), row in zip(running, logits[:, -1], strict=True):
-        job.add([_choose(row, sampler.at(len(job.tokens)))])
-
-
-def _choose(logits: np.ndarray, sampler: Sampler) -> int:
-    """Greedy stays in NumPy, so that PyTorch's threads are not woken to compete with ONNX Runtime's."""
-    return int(choose(torch.from_numpy(logits[None]), [sampler]) if sampler.temperature else logits.argmax())
+        job.add([choose_one(row, sampler.at(len(job.tokens)))])

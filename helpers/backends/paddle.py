@@ -45,6 +45,7 @@ class Predictor:
         self.paddle = import_paddle()
         config = self.paddle.inference.Config(str(graph / "model.json"), str(graph / "model.pdiparams"))
         config.disable_glog_info()
+        config.disable_onednn()  # it prepares a kernel for each new shape, and every step has one
         config.set_cpu_math_library_num_threads(torch.get_num_threads())
         self.predictor = self.paddle.inference.create_predictor(config)
         self.cache: list[Any] = []

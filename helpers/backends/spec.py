@@ -18,6 +18,7 @@ class Kind:
     choices: tuple[tuple[str, ...], ...]  # at most one option from each group
     vendor_module: str | None = None  # a vendor's engine runs in its own process, and needs an NVIDIA GPU
     cpu_only: bool = False
+    always: str | None = None  # an option that holds whether it is typed or not
 
 
 KINDS = {
@@ -25,6 +26,8 @@ KINDS = {
     "mini": Kind("mini:Mini", (FLOATS, ("int8", "int4"), ("eager", "kernels"), DRAFTERS, *NOT_SHARDED)),
     "onnx": Kind("onnx:Onnx", (("fp32",), ("int8",), ("ngram",)), cpu_only=True),
     "paddle": Kind("paddle:Paddle", (("fp32",), ("tpN",)), cpu_only=True),
+    "ort-genai": Kind("peers:OrtGenAi", (("int8",),), cpu_only=True, always="int8"),
+    "llama-cpp": Kind("peers:LlamaCpp", (("int8",),), cpu_only=True, always="int8"),
     "turbomind": Kind("turbomind:TurboMind", (("bf16", "fp16"), ("fp8", "awq")), "lmdeploy"),
     "tensorrt-llm": Kind("tensorrt_llm:TensorRtLlm", (("bf16", "fp16"), ("fp8", "awq")), "tensorrt_llm"),
 }
@@ -53,6 +56,7 @@ class Spec:
         for group in KINDS[name].choices:
             if len(clash := [option for option in group if option in options]) > 1:
                 raise CourseError(f"+{clash[0]} and +{clash[1]} exclude each other: keep one in '{text}'.")
+        options += filter(None, [KINDS[name].always])
         return cls(text.strip(), name, frozenset(options), max(degrees, default=0))
 
     @property

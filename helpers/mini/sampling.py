@@ -3,6 +3,7 @@
 import copy
 import random
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,3 +46,8 @@ def choose(logits: Tensor, samplers: list[Sampler]) -> Tensor:
     if not any(sampler.temperature for sampler in samplers):
         return logits.argmax(-1)
     return sample(logits, *torch.tensor([sampler.draw() for sampler in samplers], device=logits.device).T)
+
+
+def choose_one(logits: np.ndarray, sampler: Sampler) -> int:
+    """For other runtimes. Greedy stays in NumPy, so that PyTorch's threads are not woken to compete with theirs."""
+    return int(choose(torch.from_numpy(logits[None]), [sampler]) if sampler.temperature else logits.argmax())
