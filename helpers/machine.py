@@ -50,7 +50,9 @@ def device_name(device: str) -> str:
     listing = Path("/proc/cpuinfo")
     lines = listing.read_text().splitlines() if listing.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return f"{names[0] if names else platform.processor() or platform.machine()}, {torch.get_num_threads()} threads"
+    name = names[0] if names else platform.processor() or platform.machine()
+    kind = " with bf16" * (default_dtype("cpu") == torch.bfloat16)  # a virtual machine may not say its generation
+    return f"{name}{kind}, {torch.get_num_threads()} threads"
 
 
 def free_memory(device: str) -> int:

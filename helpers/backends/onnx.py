@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 
 from helpers.backends.onnx_export import exported
-from helpers.backends.onnx_steps import INT8_BLOCK
 from helpers.backends.protocol import MAX_BATCH, Capacity, Details, Job, Take
 from helpers.backends.spec import Spec
 from helpers.mini.sampling import Sampler, choose_one
@@ -34,7 +33,7 @@ class Onnx:
     def __init__(self, spec: Spec, folder: Path, capacity: Capacity) -> None:
         started = time.perf_counter()
         graph = exported(folder, f"fused-{spec.quantization or 'fp32'}")
-        note = f"8-bit weights and activations in blocks of {INT8_BLOCK}, output head included"
+        note = "activation-aware scaling, then 8-bit weights and activations in blocks, output head included"
         self.details = Details(
             "fp32",
             {"onnxruntime": onnxruntime.__version__},

@@ -10,13 +10,14 @@ import torch
 from onnx.helper import make_node
 from torch import Tensor
 
-from helpers.backends.checkpoints import fingerprint
+from helpers.backends.checkpoints import calibration_tokens, fingerprint
 from helpers.backends.onnx_steps import FusedStep, Int8Linear, PortableStep
 from helpers.errors import CourseError
+from helpers.mini.calibrate import Scaled
 from helpers.mini.config import UnsupportedModel
 from helpers.mini.model import Linear
-from helpers.mini.weights import load_decoder
-from helpers.models import load_config
+from helpers.mini.weights import assemble, load_decoder
+from helpers.models import load_config, load_tokenizer
 from helpers.paths import built_once
 
 FORMS: dict[str, tuple[type[PortableStep] | type[FusedStep], torch.dtype, type[Linear]]] = {
@@ -32,7 +33,7 @@ def exported(folder: Path, form: str) -> Path:
     """The model's graph in one of FORMS, with its weights in a file beside it. It is exported once."""
     if form not in FORMS:
         raise CourseError(f"There is no form '{form}': choose from {', '.join(FORMS)}.")
-    return built_once(f"onnx/{fingerprint(folder)}-{form}-v1", lambda to: _write(folder, to, form)) / "model.onnx"
+    return built_once(f"onnx/{fingerprint(folder)}-{form}-v2", lambda to: _write(folder, to, form)) / "model.onnx"
 
 
 def quiet_exporter() -> warnings.catch_warnings:
@@ -45,7 +46,10 @@ def _write(folder: Path, target: Path, form: str) -> None:
     if getattr(load_config(folder), "quantization_config", None):
         raise CourseError("onnx exports float checkpoints only: give it the original model, and +int8 if you like.")
     try:
-        decoder = load_decoder(folder, "cpu", dtype, plain=True)
+        if linear is Int8Linear:  # it rounds its inputs too, which goes better once their outliers are scaled down
+            decoder = assemble(folder, Scaled(folder, calibration_tokens(load_tokenizer(folder))))
+        else:
+            decoder = load_decoder(folder, "cpu", dtype, plain=True)
     except UnsupportedModel as error:
         raise CourseError(f"onnx exports mini's decoder, and {error}") from error
     config = decoder.config

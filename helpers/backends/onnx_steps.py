@@ -9,7 +9,7 @@ from torch.onnx import ops
 from helpers.mini.model import Decoder, Linear
 from helpers.mini.rounding import round_to_groups
 
-INT8_BLOCK = 64
+INT8_BLOCKS = (128, 64)  # the larger, with fewer scales to read, wherever it divides the inputs
 BATCH, COUNT, PAST, KEPT = (Dim(name) for name in ("batch", "count", "past", "kept"))
 Examples = dict[str, tuple[Tensor, dict[int, Dim]]]  # for each input, a value and the axes that may vary
 
@@ -112,14 +112,15 @@ class Int8Linear(Linear):
     """8-bit weights in blocks. ONNX Runtime rounds each block of the input too, and multiplies integers."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        padded = F.pad(weight, (0, -weight.shape[1] % INT8_BLOCK))
-        codes, scales, zeros = round_to_groups(padded, bits=8, group=INT8_BLOCK)
-        super().__init__(codes.unflatten(1, (-1, INT8_BLOCK)), bias)
+        block = INT8_BLOCKS[weight.shape[1] % INT8_BLOCKS[0] != 0]
+        codes, scales, zeros = round_to_groups(F.pad(weight, (0, -weight.shape[1] % block)), bits=8, group=block)
+        super().__init__(codes.unflatten(1, (-1, block)), bias)
         self.register_buffer("scales", scales)
         self.register_buffer("zeros", zeros)
 
     def forward(self, x: Tensor) -> Tensor:
-        settings = {"K": x.shape[-1], "N": len(self.weight), "bits": 8, "block_size": INT8_BLOCK, "accuracy_level": 4}
+        outputs, _, block = self.weight.shape
+        settings = {"K": x.shape[-1], "N": outputs, "bits": 8, "block_size": block, "accuracy_level": 4}
         product = ops.symbolic(
             "com.microsoft::MatMulNBits",
             [x, self.weight, self.get_buffer("scales"), self.get_buffer("zeros")],

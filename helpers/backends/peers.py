@@ -67,7 +67,7 @@ class OrtGenAi(Peer):
 
     def new_text(self, length: int) -> Feed:
         settings = self.library.GeneratorParams(self.model)
-        settings.set_search_options(max_length=length)
+        settings.set_search_options(max_length=length, past_present_share_buffer=True)
         generator = self.library.Generator(self.model, settings)
 
         def feed(tokens: list[int]) -> np.ndarray:
@@ -77,7 +77,8 @@ class OrtGenAi(Peer):
         return feed
 
 
-BUILDER_OPTIONS = ("block_size=64", "accuracy_level=4", "prune_lm_head=true")
+# The fastest of the block sizes and fusions that its builder offers.
+BUILDER_OPTIONS = ("block_size=64", "accuracy_level=4", "prune_lm_head=true", "fuse_mlp_gate_up=true")
 
 
 def _build(folder: Path, target: Path) -> None:
@@ -102,7 +103,7 @@ class LlamaCpp(Peer):
         from llama_cpp import Llama
 
         threads = dict.fromkeys(("n_threads", "n_threads_batch"), torch.get_num_threads())
-        self.model: Any = Llama(str(self.file), n_ctx=length, flash_attn=FLASH, verbose=False, **threads)
+        self.model: Any = Llama(str(self.file), n_ctx=length, flash_attn=True, verbose=False, **threads)
 
     def new_text(self, length: int) -> Feed:
         from llama_cpp import llama_get_logits_ith
@@ -116,9 +117,6 @@ class LlamaCpp(Peer):
             return np.ctypeslib.as_array(llama_get_logits_ith(self.model.ctx, -1), [self.model.n_vocab()])
 
         return feed
-
-
-FLASH = True
 
 
 def _write_gguf(folder: Path, target: Path) -> None:

@@ -1,5 +1,6 @@
 """Activation-aware scaling (AWQ): enlarge the weights that meet large inputs, and shrink those inputs."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -57,3 +58,14 @@ def awq_factors(folder: Path, tokens: Tensor, device: str) -> dict[str, list[Ten
         factors |= {f"model.layers.{index}.{name}": factor for name, factor in layer.items()}
         seen.clear()
     return factors
+
+
+class Scaled(Checkpoint):
+    """A checkpoint that is multiplied by `awq_factors` as it is read."""
+
+    def __init__(self, folder: Path, tokens: Tensor) -> None:
+        super().__init__(folder, "cpu", plain=True)
+        self.factors = awq_factors(folder, tokens, "cpu")
+
+    def stored(self, name: str) -> Tensor:
+        return functools.reduce(torch.mul, self.factors.get(name, []), super().stored(name))
