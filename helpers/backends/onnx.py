@@ -19,13 +19,15 @@ from helpers.mini.speculation.tree import accepted_nodes
 from helpers.models import load_config
 
 Step = Callable[[list, list], np.ndarray]
+# Idle threads stay awake from one step to the next, but not so long that they slow whatever runs afterwards.
+SHORT_SPIN = ("session.intra_op.spin_duration_us", "2000")
 PREFILL_CHUNK = 512  # attention holds a score for every pair of a new token and a cached one
 
 
 def session_options() -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # or idle threads slow whatever runs next
+    options.add_session_config_entry(*SHORT_SPIN)
     return options
 
 

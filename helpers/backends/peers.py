@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from helpers.backends.checkpoints import fingerprint
+from helpers.backends.onnx import SHORT_SPIN
 from helpers.backends.protocol import Capacity, Details, Take
 from helpers.backends.spec import Spec
 from helpers.errors import CourseError
@@ -61,7 +62,7 @@ class OrtGenAi(Peer):
         versions = {name: version(name) for name in ("onnxruntime-genai", "onnxruntime")}
         self.details = Details("fp32", versions, time.perf_counter() - started, ", ".join(BUILDER_OPTIONS))
         config = self.library.Config(str(built))
-        session = {"intra_op_num_threads": torch.get_num_threads(), "session.force_spinning_stop": "1"}
+        session = {"intra_op_num_threads": torch.get_num_threads()} | dict([SHORT_SPIN])
         config.overlay(json.dumps({"model": {"decoder": {"session_options": session}}}))
         self.model = self.library.Model(config)
 
