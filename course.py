@@ -10,12 +10,14 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 PINS = ROOT / "pins.txt"
+WHEELS = ROOT / "wheels"  # only a bundle has them
 INSTALLED = VENV / "installed"  # written last, so an interrupted install is taken up again
 VERSIONS = ((3, 11), (3, 12), (3, 13))
 EXTRAS = ("openvino", "paddle", "tensorrt-rtx", "triton")
@@ -27,7 +29,8 @@ def say(text: str) -> None:
 
 
 def pip(*arguments: str, quiet: bool = False) -> bool:
-    command = [str(PYTHON), "-m", "pip", "install", "--disable-pip-version-check", *arguments]
+    source = ["--isolated", "--no-index", "--find-links", WHEELS.name] if WHEELS.exists() else []
+    command = [str(PYTHON), "-m", "pip", "install", "--disable-pip-version-check", *source, *arguments]
     output = subprocess.DEVNULL if quiet else sys.stderr
     return subprocess.run(command, cwd=ROOT, stdout=output, stderr=output, check=False).returncode == 0
 
@@ -35,13 +38,22 @@ def pip(*arguments: str, quiet: bool = False) -> bool:
 def install_torch(gpu: bool) -> None:
     """The default build suits a Mac, Linux with a GPU and Windows without. Otherwise look for the one that does."""
     build = {("Linux", False): "cpu", ("Windows", True): "cu130"}.get((platform.system(), gpu))
-    if build is None:
+    if build is None or WHEELS.exists():
         return
     pin = next(line for line in PINS.read_text().splitlines() if line.startswith("torch==")).split()[0]
     wanted = ["--no-deps", "--retries=1", f"{pin}+{build}"]
     say(f"Fetching the {build} build of PyTorch.")
     if not (pip(*wanted, quiet=True) or pip(*wanted, "--index-url", TORCH_BUILDS + build, quiet=True)):
         say("That build is out of reach, so the default one is used, which on Linux is 3 GB more.")
+
+
+def check_bundle() -> None:
+    label = WHEELS / "made-for.txt"
+    if not label.exists():
+        sys.exit("This bundle is incomplete: finish it with `tps bundle`, or copy all of it again.")
+    made_for, here = label.read_text(), f"Python {sysconfig.get_python_version()} on {sysconfig.get_platform()}"
+    if made_for.split("-")[0] != here.split("-")[0]:  # the rest may be a version of macOS
+        sys.exit(f"This bundle is for {made_for}, and this is {here}: use that Python, or a bundle made for this one.")
 
 
 def install() -> None:
@@ -51,9 +63,13 @@ def install() -> None:
     if INSTALLED.exists() and INSTALLED.read_text() == wanted and PYTHON.exists():
         return
     gpu = shutil.which("nvidia-smi") is not None
-    say(f"Installing the course into {VENV}: about {'3.5' if gpu else '0.5'} GB to download, once.")
-    if extras:
-        say("Then 0.6 GB of optional engines, of which TensorRT-RTX is proprietary. TPS_EXTRAS=0 leaves them out.")
+    if WHEELS.exists():
+        check_bundle()
+        say(f"Installing the course into {VENV}, from this bundle.")
+    else:
+        say(f"Installing the course into {VENV}: about {'3.5' if gpu else '0.5'} GB to download, once.")
+        if extras:
+            say("Then 0.6 GB of optional engines, of which TensorRT-RTX is proprietary. TPS_EXTRAS=0 leaves them out.")
     if subprocess.run([sys.executable, "-m", "venv", str(VENV)], stdout=sys.stderr, check=False).returncode:
         sys.exit("Python could not make a virtual environment: on Debian or Ubuntu, install python3-venv.")
     install_torch(gpu)

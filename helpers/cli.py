@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import json
 import os
 import subprocess
@@ -16,6 +17,36 @@ def lab(arguments: argparse.Namespace) -> None:
     from helpers.lab import open_lab
 
     open_lab(arguments.folder, arguments.passed_on)
+
+
+def copy(arguments: argparse.Namespace) -> None:
+    from helpers.lab import copy_lessons
+
+    copy_lessons(arguments.folder.expanduser())
+
+
+def progress(arguments: argparse.Namespace) -> None:
+    from helpers.exercises import scorecard
+
+    scorecard()
+
+
+def bundle(arguments: argparse.Namespace) -> None:
+    from helpers.workshop.bundle import make_bundle
+
+    make_bundle(arguments.folder)
+
+
+def site(arguments: argparse.Namespace) -> None:
+    from helpers.workshop.site import build_site
+
+    build_site(arguments.folder)
+
+
+def merge(arguments: argparse.Namespace) -> None:
+    from helpers.workshop.classroom import merge
+
+    merge(arguments.folder)
 
 
 def test(arguments: argparse.Namespace) -> int:
@@ -175,6 +206,14 @@ def parser() -> Parser:
     sub.add_argument("--require", action="append", default=[], metavar="ENGINE", help="fail if its cells are skipped")
 
     command(doctor, "say which lessons and engines run here")
+    command(progress, "show which exercises you have solved")
+    for function, summary in {
+        copy: "add the lessons that DIR lacks, without opening them",
+        site: "write the lessons, their slides and the manual into DIR as web pages",
+        bundle: "copy the course into DIR with its wheels and models, for a room with no network",
+        merge: "chart the result files in DIR, which holds a subfolder for each learner",
+    }.items():
+        command(function, summary).add_argument("folder", type=Path, metavar="DIR")
     command(setup, "install a vendor's engine in an environment of its own").add_argument("engine")
 
     sub = command(generate, "print one reply", runs_model=True)
@@ -218,6 +257,8 @@ def parser() -> Parser:
 
 
 def main(argv: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # redirected on Windows, it could not write ✓ or Chinese
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         arguments, passed_on = parser().parse_known_args((sys.argv[1:] if argv is None else argv) or ["lab"])
         if passed_on and arguments.function not in (lab, test):
@@ -228,6 +269,9 @@ def main(argv: list[str] | None = None) -> int:
         return arguments.function(arguments) or 0
     except CourseError as error:
         print(error, file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:
         print(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.", file=sys.stderr)

@@ -8,7 +8,7 @@ from typing import Any
 from jupyter_server.services.kernels.kernelmanager import ServerKernelManager
 
 from helpers.environments import engine_of_lesson, python_for
-from helpers.paths import IN_CHECKOUT, NOTEBOOKS, results_folder
+from helpers.paths import COURSE, NOTEBOOKS, OWN_CHECKOUT, home_folder
 
 
 class LessonKernelManager(ServerKernelManager):
@@ -23,8 +23,8 @@ class LessonKernelManager(ServerKernelManager):
 
 def copy_lessons(target: Path) -> None:
     """Add the files that `target` lacks. Whatever is already there is the learner's."""
-    for source in NOTEBOOKS.rglob("*.*"):
-        copy = target / source.relative_to(NOTEBOOKS)
+    for source in [*NOTEBOOKS.rglob("*.*"), *COURSE.glob("docs/*.*")]:
+        copy = target / source.relative_to(NOTEBOOKS if NOTEBOOKS in source.parents else COURSE)
         if source.is_file() and ".ipynb_checkpoints" not in source.parts and not copy.exists():
             copy.parent.mkdir(parents=True, exist_ok=True)
             partial = copy.with_name(f".{copy.name}.partial")
@@ -35,10 +35,10 @@ def copy_lessons(target: Path) -> None:
 def open_lab(folder: Path | None, jupyter_options: list[str]) -> None:
     from jupyterlab.labapp import LabApp
 
-    if folder is None and IN_CHECKOUT:
+    if folder is None and OWN_CHECKOUT:
         folder = NOTEBOOKS
     else:
-        folder = (folder or results_folder().parent).expanduser().resolve()
+        folder = (folder or home_folder()).expanduser().resolve()
         copy_lessons(folder)
     os.chdir(folder)
     LabApp.launch_instance(

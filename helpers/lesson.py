@@ -1,13 +1,30 @@
 """What a lesson calls to start, and to ask whether an optional cell can run."""
 
+import gc
 import os
+import sys
+import traceback
+from typing import Any
 
 from helpers.errors import CourseError
 
 
+def _let_go(result: Any) -> None:
+    """IPython keeps a stopped cell's traceback, and with it any model that the functions on it were holding."""
+    error = result and result.error_in_exec
+    if not isinstance(error, KeyboardInterrupt | CourseError):
+        return
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            frame.f_locals  # noqa: B018  # before Python 3.13 this is a copy, which reading it brings up to date
+        error = error.__context__
+    gc.collect()
+
+
 def begin(model: str | None = None) -> None:
     """Silence library chatter, set the chart style, and say what runs: the default, or `model` on the CPU."""
-    from helpers.display import quiet_libraries
+    from helpers.display import in_notebook, quiet_libraries
     from helpers.machine import default_device, default_dtype, device_name, dtype_name
     from helpers.measure.charts import use_style
     from helpers.models import is_random, model_name
@@ -15,6 +32,11 @@ def begin(model: str | None = None) -> None:
     quiet_libraries()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
     use_style()
+    if (
+        in_notebook()
+        and _let_go not in (events := sys.modules["IPython"].get_ipython().events).callbacks["post_run_cell"]
+    ):
+        events.register("post_run_cell", _let_go)
     chosen = f"{model_name()} in {dtype_name(default_dtype())}"
     print(f"{model or chosen} on {device_name('cpu' if model else default_device())}")
     if is_random(model or model_name()):

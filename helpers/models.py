@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from helpers.errors import CourseError, first_line
+from helpers.paths import COURSE, cache_folder
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-GPT2 = "openai-community/gpt2"
+ALBERT, GPT2, WHISPER = "albert/albert-base-v2", "openai-community/gpt2", "openai/whisper-tiny"
 MODEL_FILES = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
 
@@ -40,6 +41,11 @@ def trust_remote_code() -> bool:
     return os.environ.get("TPS_TRUST_REMOTE_CODE") == "1"
 
 
+def shelved_name(name: str) -> str:
+    """A hub model's folder in a bundle's `models/`, or in TPS_MODELS. Those are only ever read."""
+    return name.replace("/", "--")
+
+
 def model_folder(name: str | None = None) -> Path:
     """A folder in Hugging Face's layout, for a hub name, a folder or a `random:` model."""
     name = name or model_name()
@@ -49,7 +55,8 @@ def model_folder(name: str | None = None) -> Path:
         return random_model(name)
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        folder = _download(name)
+        shelved = Path(os.environ.get("TPS_MODELS") or COURSE / "models") / shelved_name(name)
+        folder = shelved if shelved.is_dir() else _download(name)
     if not (folder / "config.json").exists() or not any(folder.glob("*.safetensors")):
         raise CourseError(f"'{name}' needs a config.json and .safetensors weights: save it with save_pretrained().")
     return folder.resolve()
@@ -61,7 +68,6 @@ def _download(name: str) -> Path:
     from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 
     from helpers.display import in_notebook, status_line
-    from helpers.paths import cache_folder
 
     fetch = functools.partial(
         snapshot_download,
@@ -70,7 +76,7 @@ def _download(name: str) -> Path:
         ignore_patterns=["*/*"],
     )
     # The hub's cache cannot tell a finished download from an interrupted one without the network.
-    finished = cache_folder() / "downloaded" / f"{name.replace('/', '--')}{'-code' * trust_remote_code()}"
+    finished = cache_folder() / "downloaded" / f"{shelved_name(name)}{'-code' * trust_remote_code()}"
     if in_notebook():
         disable_progress_bars()
     try:

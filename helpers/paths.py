@@ -9,6 +9,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).resolve().parent
 IN_CHECKOUT = (PACKAGE.parent / "course.py").exists()
 COURSE = PACKAGE.parent if IN_CHECKOUT else PACKAGE / "course"
+OWN_CHECKOUT = IN_CHECKOUT and os.access(COURSE, os.W_OK)
 DATA = COURSE / "data"
 NOTEBOOKS = COURSE / "notebooks"
 
@@ -18,10 +19,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get("TPS_CACHE") or Path.home() / ".cache" / "tokens-per-second")
 
 
+def home_folder() -> Path:
+    """Where a learner works when the course is installed as a package, or shared and read-only."""
+    return Path.home() / "tokens-per-second"
+
+
 def results_folder() -> Path:
     """The learner's own results."""
-    home = COURSE if IN_CHECKOUT else Path.home() / "tokens-per-second"
-    return Path(os.environ.get("TPS_RESULTS") or home / "results")
+    return Path(os.environ.get("TPS_RESULTS") or (COURSE if OWN_CHECKOUT else home_folder()) / "results")
 
 
 def environments_folder() -> Path:

@@ -7,7 +7,6 @@ import string
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -30,8 +29,10 @@ SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 
 
 def random_model(name: str) -> Path:
+    if name == "random:gpt2":
+        return built_once("models/random-gpt2-v1", _write_gpt2)
     if name not in SHAPES:
-        raise CourseError(f"There is no model '{name}': choose from {', '.join(SHAPES)}.")
+        raise CourseError(f"There is no model '{name}': choose from {', '.join(SHAPES)}, random:gpt2.")
     return built_once(f"models/{name.replace(':', '-')}-v3", lambda folder: _write(folder, *SHAPES[name]))
 
 
@@ -58,10 +59,7 @@ def _write(
         random_weights=True,
     )
     config.save_pretrained(folder)
-    _tokenizer(vocabulary).save_pretrained(folder)
-    # Vendors' environments share this folder, and transformers 4 does not know the name that 5 writes.
-    settings = folder / "tokenizer_config.json"
-    settings.write_text(settings.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast"))
+    _write_tokenizer(folder, vocabulary)
     with torch.device("meta"):
         shapes = {name: weight.shape for name, weight in LlamaForCausalLM(config).named_parameters()}
     shard_of = {name: f"model-{name.split('.')[2] if '.layers.' in name else 'ends'}.safetensors" for name in shapes}
@@ -75,6 +73,17 @@ def _write(
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shard_of}))
 
 
+def _write_gpt2(folder: Path) -> None:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(n_layer=2, vocab_size=2048, bos_token_id=1, eos_token_id=2, random_weights=True)
+    model = GPT2LMHeadModel(config).requires_grad_(False)
+    for name, weight in model.named_parameters():
+        weight.copy_(_weight(name, weight.shape) - int(name.endswith("bias")))
+    model.save_pretrained(folder)
+    _write_tokenizer(folder, config.vocab_size)
+
+
 def _weight(name: str, shape: torch.Size) -> torch.Tensor:
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
     if len(shape) == 1:
@@ -86,7 +95,7 @@ def _weight(name: str, shape: torch.Size) -> torch.Tensor:
     return noise.mul_(gain / shape[1] ** 0.5).bfloat16()
 
 
-def _tokenizer(vocabulary: int) -> Any:
+def _write_tokenizer(folder: Path, vocabulary: int) -> None:
     """One token per byte. The rest of the vocabulary is made-up words, which only a model ever produces."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
@@ -97,6 +106,9 @@ def _tokenizer(vocabulary: int) -> Any:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     padding, start, end = SPECIAL_TOKENS
-    return PreTrainedTokenizerFast(
+    PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, pad_token=padding, bos_token=start, eos_token=end, chat_template=CHAT_TEMPLATE
-    )
+    ).save_pretrained(folder)
+    # Vendors' environments share this folder, and transformers 4 does not know the name that 5 writes.
+    settings = folder / "tokenizer_config.json"
+    settings.write_text(settings.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast"))

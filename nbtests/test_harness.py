@@ -1,6 +1,7 @@
 import json
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,7 +13,7 @@ from helpers.measure import harness, results
 from helpers.measure.agreement import Reference
 from helpers.measure.charts import ladder
 from helpers.measure.roofline import ceiling
-from helpers.measure.timing import Schedule, decode_rate
+from helpers.measure.timing import Schedule, decode_rate, time_pass
 from helpers.measure.workloads import Workload, make_workload
 from helpers.mini.model import Decoder
 from helpers.models import CPU_MODEL
@@ -96,6 +97,20 @@ def test_a_schedule_respects_concurrency_and_arrivals():
     first.add([5])
     assert len(schedule.take(32)) == 1
     assert len(Schedule(Workload("w", "custom", requests, 3, [0, 0, 3600])).take(32)) == 2
+
+
+def test_time_in_the_queue_counts_for_an_engine_that_serves_one_at_a_time(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr("time.perf_counter", lambda: clock.now)
+
+    def one_at_a_time(take):
+        while jobs := take(1):
+            for _ in range(2):
+                clock.now += 1
+                jobs[0].add([5])
+
+    timed = time_pass(SimpleNamespace(run=one_at_a_time), Workload("w", "custom", [Request([1], 2)] * 5, 3))
+    assert (timed.ttft_ms, timed.user_tokens_per_s) == (5000, 1)  # the waits are 1, 3, 5, 5 and 5 s
 
 
 def test_the_ceiling_shares_weights_but_not_caches():

@@ -76,7 +76,7 @@ def _refuse_unfit(spec: Spec, config: Any) -> None:
             raise CourseError("+tpN splits float checkpoints only: give it the original model.")
         kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         ffn = getattr(config, "intermediate_size", None) or getattr(config, "n_inner", None) or 4 * config.hidden_size
-        if spec.ranks not in (allowed := allowed_degrees(kv_heads, ffn)):
+        if spec.ranks not in (allowed := allowed_degrees(config.num_attention_heads, kv_heads, ffn)):
             raise CourseError(
                 f"{config.num_attention_heads} heads with {kv_heads} KV heads and an FFN of {ffn} do not split "
                 f"{spec.ranks} ways: choose {' or '.join(f'+tp{degree}' for degree in allowed)}."

@@ -1,5 +1,6 @@
-"""`check`, `hint` and `solution`. Each lesson's exercises are in the module with its number."""
+"""`check`, `hint`, `solution` and `scorecard`. Each lesson's exercises are in the module with its number."""
 
+import contextlib
 import inspect
 import pkgutil
 from importlib import import_module
@@ -7,12 +8,25 @@ from importlib import import_module
 from helpers.display import in_notebook
 from helpers.errors import CourseError
 from helpers.exercises.checking import NOT_STARTED, Exercise, Function
+from helpers.paths import results_folder
+
+
+def by_lesson() -> dict[str, dict[str, Exercise]]:
+    numbers = [module.name[-2:] for module in pkgutil.iter_modules(__path__) if module.name.startswith("lesson")]
+    listed = {number: import_module(f"{__name__}.lesson{number}").EXERCISES for number in numbers}
+    return {number: {each.solution.__name__: each for each in own} for number, own in listed.items()}
 
 
 def all_exercises() -> dict[str, Exercise]:
-    lessons = [module.name for module in pkgutil.iter_modules(__path__) if module.name.startswith("lesson")]
-    listed = [exercise for lesson in lessons for exercise in import_module(f"{__name__}.{lesson}").EXERCISES]
-    return {exercise.solution.__name__: exercise for exercise in listed}
+    return {name: exercise for lesson in by_lesson().values() for name, exercise in lesson.items()}
+
+
+def scorecard() -> None:
+    """Which exercises `check` has ever passed."""
+    solved = {path.name for path in results_folder().glob("solved/*")} & all_exercises().keys()
+    for number, names in by_lesson().items():
+        print(number, *(f" {'✓' if name in solved else '○'} {name}" for name in names))
+    print(f"{len(solved)} of {len(all_exercises())} solved")
 
 
 def _find(function: Function | str) -> Exercise:
@@ -29,6 +43,9 @@ def check(attempt: Function) -> None:
     fault, name = _find(attempt).fault(attempt), attempt.__name__
     if fault is None:
         print(f"✓ {name} is right.")
+        with contextlib.suppress(OSError):  # a full disk must not stop the lesson
+            (results_folder() / "solved").mkdir(parents=True, exist_ok=True)
+            (results_folder() / "solved" / name).touch()  # a file each, so that two notebooks cannot clash
     elif fault == NOT_STARTED:
         print(f"○ Not solved yet: {fault}. Stuck? Run hint({name}) or solution({name}).")
     else:

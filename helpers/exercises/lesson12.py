@@ -1,8 +1,5 @@
 from helpers.exercises.checking import Exercise
-
-
-def cost_per_million(tokens_per_s: float, price_per_hour: float, busy_share: float) -> float:
-    return price_per_hour * 1e6 / (tokens_per_s * 3600 * busy_share)
+from helpers.measure.report import cost_per_million
 
 
 def best_engine(rows: list[dict], max_ttft_ms: float) -> str:

@@ -2,11 +2,15 @@
 
 import io
 import textwrap
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
 import pandas as pd
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -26,9 +30,13 @@ COLOURS = {
     "tensorrt-llm": "#009E73",
     "onnx": "#56B4E9",
     "turbo": "#D55E00",
-    "openvino": "#DDCC77",  # these two are from Paul Tol's muted palette
+    "openvino": "#DDCC77",  # the rest are from Paul Tol's muted palette
     "packed": "#332288",
+    "paddle": "#882255",
+    "ort-genai": "#44AA99",
+    "llama-cpp": "#999933",
 }
+CHINESE_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "Microsoft YaHei", "PingFang SC", "WenQuanYi Zen Hei")
 UNITS = {"decode_tokens_per_s": "decode tokens per second", "tokens_per_s": "tokens per second"}
 STYLE: dict[Any, Any] = {
     "figure.figsize": (7.5, 3.2),
@@ -47,6 +55,16 @@ STYLE: dict[Any, Any] = {
 
 def use_style() -> None:
     plt.rcParams.update(STYLE)
+
+
+@contextmanager
+def plain_text_style() -> Iterator[None]:
+    """For charts that hold users' names. A dollar sign is only a dollar sign, and Chinese gets a font if there is one."""
+    installed = {font.name for font in font_manager.fontManager.ttflist}
+    fonts = ["DejaVu Sans", *(name for name in CHINESE_FONTS if name in installed)]
+    with plt.rc_context(STYLE | {"text.parse_math": False, "font.family": fonts}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
 
 
 def colour(engine: str) -> str:
@@ -69,6 +87,11 @@ def show(figure: Figure, alt: str, path: Path | str | None = None) -> None:
 
 def ladder(results: pd.DataFrame, title: str | None = None, path: Path | str | None = None) -> None:
     """One bar per result, with its ceiling. Results of different machines, models or workloads get their own panel."""
+    with plain_text_style():
+        show(*ladder_figure(results, title), path)
+
+
+def ladder_figure(results: pd.DataFrame, title: str | None = None) -> tuple[Figure, str]:
     if results.empty:
         raise CourseError("There are no results to chart: run race([...]) or `tps bench` first.")
     panels = [
@@ -77,35 +100,33 @@ def ladder(results: pd.DataFrame, title: str | None = None, path: Path | str | N
     ]
     heights = [len(rows) + 1.2 for rows in panels]
     title = title or _finding(panels)
-    with plt.rc_context(STYLE | {"text.parse_math": False}):  # a dollar sign in a name is only a dollar sign
-        size = (8.5, 0.9 + 0.3 * sum(heights) + 0.55 * len(panels))
-        figure, axes = plt.subplots(len(panels), figsize=size, height_ratios=heights, squeeze=False)
-        for panel, rows in zip(axes[:, 0], panels, strict=True):
-            _draw_panel(panel, rows)
-        figure.suptitle(textwrap.fill(title, 85), x=0.01, ha="left", fontweight="bold", fontsize=12)
-        key: list[Any] = [
-            Patch(facecolor="0.55", edgecolor="white", hatch=_hatch(name), label=name)
-            for name in results.source.unique()
-        ]
-        key.append(Line2D([], [], color="black", label="slowest to fastest round"))
-        if results.ceiling.notna().any():
-            key.append(
-                Line2D(
-                    [],
-                    [],
-                    color="black",
-                    marker="d",
-                    markerfacecolor="white",
-                    linestyle="",
-                    label="memory-bandwidth ceiling",
-                )
+    size = (8.5, 0.9 + 0.3 * sum(heights) + 0.55 * len(panels))
+    figure, axes = plt.subplots(len(panels), figsize=size, height_ratios=heights, squeeze=False)
+    for panel, rows in zip(axes[:, 0], panels, strict=True):
+        _draw_panel(panel, rows)
+    figure.suptitle(textwrap.fill(title, 85), x=0.01, ha="left", fontweight="bold", fontsize=12)
+    key: list[Any] = [
+        Patch(facecolor="0.55", edgecolor="white", hatch=_hatch(name), label=name) for name in results.source.unique()
+    ]
+    key.append(Line2D([], [], color="black", label="slowest to fastest round"))
+    if results.ceiling.notna().any():
+        key.append(
+            Line2D(
+                [],
+                [],
+                color="black",
+                marker="d",
+                markerfacecolor="white",
+                linestyle="",
+                label="memory-bandwidth ceiling",
             )
-        figure.legend(handles=key, loc="outside lower center", ncols=len(key), fontsize=9)
-        described = (
-            f"{_heading(rows)}: {', '.join(f'{row.engine} {row.speed:,.0f}' for row in rows.itertuples())}"
-            for rows in panels
         )
-        show(figure, f"Bar chart. {title}. {'. '.join(described)}.".replace("\n", ", "), path)
+    figure.legend(handles=key, loc="outside lower center", ncols=len(key), fontsize=9)
+    described = (
+        f"{_heading(rows)}: {', '.join(f'{row.engine} {row.speed:,.0f}' for row in rows.itertuples())}"
+        for rows in panels
+    )
+    return figure, f"Bar chart. {title}. {'. '.join(described)}.".replace("\n", ", ")
 
 
 def _hatch(source: str) -> str:

@@ -53,11 +53,16 @@ def race(
     model: str | None = None,
     quick: bool = True,
     rounds: int | None = None,
+    strict: bool = True,
 ) -> pd.DataFrame:
-    """Race engines (the first is the baseline), save the results with the learner's own, and return them."""
+    """Race engines (the first is the baseline), save the results with the learner's own, and return them.
+
+    An engine that fails its check is an error, or without `strict` a row that says so.
+    """
     run = measure(engines.split(",") if isinstance(engines, str) else engines, [workload], model, quick, rounds)
     results.save(run)
-    results.require_agreement(run)
+    if strict:
+        results.require_agreement(run)
     return results.frame(run)
 
 
@@ -153,7 +158,7 @@ def _report(entrants: list[Entrant], model: Model, workloads: list[Workload], ba
             passes, details = entrant.passes[index], entrant.details
             samples = {
                 name: [getattr(timed, name) for timed in passes]
-                for name in ("tokens_per_s", "decode_tokens_per_s", "ttft_ms", "seconds")
+                for name in ("tokens_per_s", "decode_tokens_per_s", "user_tokens_per_s", "ttft_ms", "seconds")
                 + ("tokens_per_step",) * bool(entrant.spec.drafter)
             }
             medians = {name: None if None in values else statistics.median(values) for name, values in samples.items()}
@@ -185,6 +190,7 @@ def _report(entrants: list[Entrant], model: Model, workloads: list[Workload], ba
                     "ceiling": ceiling(workload, entrant.sizes, bandwidth),
                     "bandwidth_gb_s": bandwidth / 1e9,
                     "weights_gb": entrant.sizes.weights / 1e9,
+                    "memory_gb": entrant.sizes.memory(workload.capacity) / 1e9,
                     "agreement": agreement,
                     "load_s": entrant.load_s,
                     "convert_s": details.convert_s,

@@ -28,6 +28,7 @@ class Pass:
     seconds: float
     tokens_per_s: float
     decode_tokens_per_s: float | None  # None when no reply has a second token
+    user_tokens_per_s: float | None  # the median reply's own decode rate
     ttft_ms: float
     tokens_per_step: float | None  # of decoding; tokens that arrive together came from one step
 
@@ -37,10 +38,9 @@ class Schedule:
 
     def __init__(self, workload: Workload) -> None:
         self.jobs = [Job(request) for request in workload.requests]
-        self.concurrency, self.timed = workload.concurrency, workload.arrivals is not None
+        self.concurrency = workload.concurrency
         self.pending = deque(zip(workload.arrivals or [0.0] * len(self.jobs), self.jobs, strict=True))
         self.in_flight: list[Job] = []
-        self.asked_at: list[float] = []
         self.start = time.perf_counter()
 
     def take(self, room: int) -> list[Job]:
@@ -49,9 +49,7 @@ class Schedule:
             self.in_flight = [job for job in self.in_flight if not job.done]
             room = min(room, self.concurrency - len(self.in_flight))
         while self.pending and len(taken) < room and self.start + self.pending[0][0] <= now:
-            arrival, job = self.pending.popleft()
-            self.asked_at.append(self.start + arrival if self.timed else now)  # time in the queue counts
-            taken.append(job)
+            taken.append(self.pending.popleft()[1])
         self.in_flight += taken
         return taken
 
@@ -68,13 +66,18 @@ def time_pass(engine: LoadedEngine, workload: Workload) -> Pass:
             f"{engine.spec.text} ended a reply early, so its time is not comparable: try a shorter workload."
         )
     seconds = max(job.times[-1] for job in jobs) - schedule.start
-    waits = [job.times[0] - asked for job, asked in zip(jobs, schedule.asked_at, strict=True)]
+    # Time in the queue counts. Without arrival times, each user asks again the moment that a reply ends.
+    ends = sorted(job.times[-1] - schedule.start for job in jobs)
+    asked = workload.arrivals or [0.0] * min(workload.concurrency, len(jobs)) + ends
+    waits = [job.times[0] - schedule.start - at for job, at in zip(jobs, asked, strict=False)]
+    rates = [rate for job in jobs if (rate := decode_rate([job.times]))]
     steps = sum(len(set(job.times)) - 1 for job in jobs)
     return Pass(
         replies=[job.tokens for job in jobs],
         seconds=seconds,
         tokens_per_s=sum(len(job.tokens) for job in jobs) / seconds,
         decode_tokens_per_s=decode_rate([job.times for job in jobs]),
+        user_tokens_per_s=statistics.median(rates) if rates else None,
         ttft_ms=1000 * statistics.median(waits),
         tokens_per_step=sum(len(job.tokens) - 1 for job in jobs) / steps if steps else None,
     )

@@ -16,8 +16,8 @@ CUT_BY_OUTPUTS = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"}
 CUT_BY_INPUTS = {"o_proj", "down_proj"}
 
 
-def allowed_degrees(kv_heads: int, ffn: int) -> list[int]:
-    return [ranks for ranks in range(1, kv_heads + 1) if kv_heads % ranks == 0 and ffn % ranks == 0]
+def allowed_degrees(heads: int, kv_heads: int, ffn: int) -> list[int]:
+    return [ranks for ranks in range(1, heads + 1) if all(size % ranks == 0 for size in (heads, kv_heads, ffn))]
 
 
 class Summed(nn.Module):

@@ -13,9 +13,9 @@ from helpers.backends.protocol import Details
 from helpers.backends.spec import FLOATS, Kind, Spec
 from helpers.errors import CourseError
 from helpers.machine import default_dtype, dtype_name, release_memory, synchronize
-from helpers.models import is_random, load_config, load_tokenizer, model_folder
+from helpers.models import ALBERT, is_random, load_config, load_tokenizer, model_folder
 
-ALBERT, RANDOM_ALBERT = "albert/albert-base-v2", "random:albert"
+RANDOM_ALBERT = "random:albert"
 SORTED = ("sorted",)  # the harness sorts the texts by length, and cuts them into batches with little padding
 ENCODERS = {
     "hf": Kind("libraries:HuggingFace", (FLOATS, SORTED)),

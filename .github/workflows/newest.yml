@@ -1,0 +1,25 @@
+name: newest transformers
+
+on:
+  schedule:
+    - cron: "17 5 * * 1"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  course:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - name: Install the pinned set, then the newest transformers over it
+        run: |
+          python course.py doctor
+          .venv/bin/pip install --upgrade transformers
+      - name: Run the lessons and tests
+        run: python course.py test

@@ -1,0 +1,124 @@
+"""Rank a race against a budget, and save pages that need no other file."""
+
+import html
+import io
+from dataclasses import dataclass
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pandas as pd
+from matplotlib.figure import Figure
+
+from helpers.errors import CourseError
+from helpers.measure.charts import ladder_figure, plain_text_style
+from helpers.paths import DATA
+
+
+class Markup(str):
+    """HTML of our own making. Any other string is a user's text, and is escaped."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    first_token_ms: float
+    user_tokens_per_s: float  # the slowest stream that one user will accept
+    perplexity_rise: float  # 0.01 is one per cent
+    price_per_hour: float
+    busy_share: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(value, int | float) and value >= 0 for value in vars(self).values()):
+            raise CourseError(
+                "A budget's limits and price are plain numbers, none below 0: correct the one that is not."
+            )
+        if not 0 < self.busy_share <= 1:
+            raise CourseError(f"A busy_share of {self.busy_share} is not possible: give a fraction above 0, up to 1.")
+
+
+def cost_per_million(tokens_per_s: float, price_per_hour: float, busy_share: float) -> float:
+    return price_per_hour * 1e6 / (tokens_per_s * 3600 * busy_share)
+
+
+def rank(results: pd.DataFrame, budget: Budget) -> pd.DataFrame:
+    """One race's engines: those within the budget first, and the cheapest of them at the top."""
+    rise = results.perplexity / results.reference_perplexity - 1 if "perplexity" in results else results.speed * pd.NA
+    faults = pd.DataFrame(
+        {
+            "failed its check": ~results.passed,
+            "too much quality lost": pd.to_numeric(rise) > budget.perplexity_rise,
+            "first token too late": results.ttft_ms > budget.first_token_ms,
+            "stream too slow": pd.to_numeric(results.user_tokens_per_s) < budget.user_tokens_per_s,
+        }
+    )
+    cost = results.tokens_per_s.map(lambda rate: cost_per_million(rate, budget.price_per_hour, budget.busy_share))
+    ranking = pd.DataFrame(
+        {
+            "engine": results.engine,
+            "verdict": [", ".join(faults.columns[row]) or "within budget" for row in faults.to_numpy()],
+            "cost per million tokens": cost.map("{:.3g}".format),
+            "tokens/s in all": results.tokens_per_s.round(1),
+            "tokens/s per user": pd.to_numeric(results.user_tokens_per_s).round(1),
+            "first token, ms": results.ttft_ms.round().astype(int),
+            "top-1": results.top1.map("{:.0%}".format),
+            "perplexity": rise.map("{:+.1%}".format, na_action="ignore").fillna("not rounded"),
+            "weights and cache, GB": results.memory_gb.round(2),
+        }
+    )
+    order = pd.DataFrame({"out": faults.any(axis=1), "slowness": -results.tokens_per_s}).sort_values(
+        ["out", "slowness"]
+    )
+    return ranking.loc[order.index].set_index("engine")
+
+
+def save_report(results: pd.DataFrame, budget: Budget, path: Path | str) -> Path:
+    """The ranking, its chart and its method as one page. It names the prompts' file, and holds none of the prompts."""
+    ranking, first = rank(results, budget).reset_index(), results.iloc[0]
+    winner = ranking.engine[0] if ranking.verdict[0] == "within budget" else None
+    with plain_text_style():
+        chart = as_svg(*ladder_figure(results))
+    method = (
+        f"{first.model} on {first.device}, {first.date[:10]}. {first.requests} prompts from {first.workload}, "
+        f"{first.concurrency} at once, with {first.new_tokens // first.requests} tokens in each reply. Speeds are "
+        "medians. Top-1 and perplexity compare with Hugging Face in fp32; perplexity is on the course's own text."
+    )
+    if first.model.startswith("random:"):
+        method += " The weights are random, so only the speeds mean anything."
+    limits = (
+        f"The first token within {budget.first_token_ms:g} ms, then at least {budget.user_tokens_per_s:g} tokens a "
+        f"second, with perplexity at most {budget.perplexity_rise:.1%} higher. The machine costs "
+        f"{budget.price_per_hour:g} an hour and is busy {budget.busy_share:.0%} of the time."
+    )
+    title = f"Choose {winner}" if winner else "No engine meets this budget"
+    parts = [("Ranking", ranking), ("Budget", limits), ("Speed", chart), ("How it was measured", method)]
+    return write_page(Path(path), title, parts)
+
+
+def as_svg(figure: Figure, alt: str) -> Markup:
+    """Its labels stay text, so a browser can show names in any script."""
+    drawn = io.StringIO()
+    with plt.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(drawn, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    plt.close(figure)
+    return Markup(f'<svg role="img" aria-label="{html.escape(alt)}"{drawn.getvalue().partition("<svg")[2]}')
+
+
+def page(title: str, body: str, style: str = "") -> str:
+    style = (DATA / "page.css").read_text(encoding="utf-8") + style
+    head = (
+        f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{html.escape(title)}</title>'
+    )
+    return f'<!doctype html>\n<html lang="en"><head>{head}<style>{style}</style></head><body>{body}</body></html>\n'
+
+
+def write_page(path: Path, title: str, parts: list) -> Path:
+    """Each part is a heading, and a table, a chart or a paragraph."""
+    body = f"<h1>{html.escape(title)}</h1>"
+    for heading, part in parts:
+        if isinstance(part, pd.DataFrame):
+            part = Markup(part.to_html(index=False, border=0, na_rep=""))
+        body += f"<h2>{html.escape(heading)}</h2>" + (
+            part if isinstance(part, Markup) else f"<p>{html.escape(part)}</p>"
+        )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(page(title, body), encoding="utf-8")
+    return path

@@ -1,0 +1,80 @@
+"""A copy of the course with its wheels and models, which `python course.py` installs with no network."""
+
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from importlib.metadata import distributions
+from pathlib import Path
+
+from helpers.errors import CourseError
+from helpers.models import ALBERT, CPU_MODEL, GPT2, WHISPER, model_folder, model_name, shelved_name
+from helpers.paths import COURSE, IN_CHECKOUT
+
+SOURCES = [
+    "*.md",
+    "LICENSE",
+    "course.py",
+    "pins.txt",
+    "pyproject.toml",
+    "data",
+    "docs",
+    "helpers",
+    "nbtests",
+    "notebooks",
+]
+
+
+def installed_pins() -> list[str]:
+    """The pinned packages in the builds that are installed here, and the libraries that PyTorch's build brought."""
+
+    def plain(name: str) -> str:
+        return re.sub("[-_.]+", "-", name).lower()
+
+    pinned = {plain(line.partition("==")[0]) for line in (COURSE / "pins.txt").read_text().splitlines()}
+    found = {plain(package.name): package.version for package in distributions()}
+    return [
+        f"{name}=={found[name]}" for name in sorted(found) if name in pinned or name.startswith(("nvidia-", "cuda-"))
+    ]
+
+
+def download(folder: Path, *arguments: str) -> bool:
+    command = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", "--dest", str(folder)]
+    return subprocess.run([*command, *arguments], check=False).returncode == 0
+
+
+def make_bundle(target: Path) -> None:
+    target = target.expanduser().resolve()
+    wheels, finished = target / "wheels", target / "wheels" / "made-for.txt"
+    if not IN_CHECKOUT or COURSE in (target, *target.parents):
+        raise CourseError("A bundle is made from a clone of the course, into a folder outside it.")
+    if finished.exists() or (target.exists() and any(target.iterdir()) and not wheels.exists()):
+        raise CourseError(f"{target} already holds files: name a new folder.")
+    wheels.mkdir(parents=True, exist_ok=True)
+    for source in (path for pattern in SOURCES for path in COURSE.glob(pattern)):
+        if source.is_dir():
+            litter = shutil.ignore_patterns("__pycache__", ".*")
+            shutil.copytree(source, target / source.name, ignore=litter, dirs_exist_ok=True)
+        else:
+            shutil.copyfile(source, target / source.name)
+
+    for name in dict.fromkeys([CPU_MODEL, CPU_MODEL.replace("135M", "360M"), ALBERT, GPT2, WHISPER, model_name()]):
+        if not name.startswith("random:") and not Path(name).expanduser().is_dir():
+            print(f"Adding {name}", flush=True)
+            shelf = target / "models" / shelved_name(name)
+            shutil.copytree(model_folder(name), shelf, copy_function=shutil.copyfile, dirs_exist_ok=True)
+
+    print("Adding the wheels", flush=True)
+    pins = installed_pins()
+    torch = pins.pop(next(index for index, pin in enumerate(pins) if pin.startswith("torch==")))
+    its_index = f"--index-url=https://download.pytorch.org/whl/{torch.partition('+')[2]}"
+    if not (
+        (download(wheels, "--no-deps", "--quiet", "--quiet", torch) or download(wheels, "--no-deps", torch, its_index))
+        and download(wheels, "--no-deps", *pins)
+        and download(wheels, "hatchling", "editables")  # they install the course itself
+    ):
+        raise CourseError("A download failed for the reason above: run this again to finish the bundle.")
+    finished.write_text(made_for := f"Python {sysconfig.get_python_version()} on {sysconfig.get_platform()}")
+    size = sum(path.stat().st_size for path in target.rglob("*") if path.is_file())
+    print(f"{target} holds {size / 1e9:.1f} GB, for {made_for}. In a copy of it, run `python course.py`.")

@@ -1,0 +1,78 @@
+"""Merge the result files that learners hand in into one chart and one spreadsheet."""
+
+import itertools
+import sys
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pandas as pd
+from matplotlib.figure import Figure
+
+from helpers.errors import CourseError
+from helpers.measure import results
+from helpers.measure.charts import UNITS, colour, plain_text_style
+from helpers.measure.report import as_svg, write_page
+
+SETTING = ["model", "workload", "size"]
+COLUMNS = [
+    "learner",
+    "device",
+    *SETTING,
+    "engine",
+    "dtype",
+    "speed",
+    "metric",
+    "ceiling",
+    "baseline",
+    "speedup",
+    "passed",
+]
+
+
+def read_class(folder: Path) -> pd.DataFrame:
+    """Each learner's newest results. A learner is named by their subfolder, or by their file if it lies at the top."""
+    runs = []
+    for path in sorted(folder.rglob("*.[jJ][sS][oO][nN]")):
+        parts = path.relative_to(folder).parts
+        if "load" in parts[1:-1] or any(part.startswith(".") for part in parts):  # load curves, and a Mac's litter
+            continue
+        try:
+            runs.append(results.frame(results.read(path)).assign(learner=parts[0] if parts[1:] else path.stem))
+        except CourseError as error:  # one bad file must not cost the class its chart
+            print(f"Left out: {error}", file=sys.stderr)
+    if not runs:
+        raise CourseError(f"There are no result files in {folder}: put each learner's in a subfolder with their name.")
+    rows = pd.concat(runs, ignore_index=True).sort_values("date", kind="stable")
+    return rows.drop_duplicates(["learner", "device", *SETTING, "engine"], keep="last")[COLUMNS]
+
+
+def class_chart(rows: pd.DataFrame) -> Figure:
+    """A line for each learner's machine, and a mark for each engine."""
+    rows = rows.assign(who=rows.learner + " (" + rows.device + ")")
+    places = {who: place for place, who in enumerate(rows.groupby("who").speed.max().sort_values().index)}
+    figure, axes = plt.subplots(figsize=(10, 1.6 + 0.3 * len(places)))
+    for (engine, own), marker in zip(rows.groupby("engine"), itertools.cycle("os^vP*X<>"), strict=False):
+        axes.plot(own.speed, own.who.map(places), marker, color=colour(engine), markeredgecolor="black", label=engine)
+    axes.set_yticks(list(places.values()), list(places))
+    axes.set(xlim=0, ylim=(-0.6, len(places) - 0.4), xlabel=f"{UNITS[rows.metric.iloc[0]]}, measured by each learner")
+    axes.grid(axis="y", color="0.9")
+    figure.legend(loc="outside lower center", ncols=5)
+    return figure
+
+
+def as_text(cell: object) -> object:
+    """A spreadsheet would run a name such as =1+1 as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell
+
+
+def merge(folder: Path) -> None:
+    rows, parts = read_class(folder), []
+    rows.map(as_text).to_csv(folder / "class.csv", index=False, encoding="utf-8-sig")
+    settings = sorted(rows[rows.passed].groupby(SETTING), key=lambda item: -item[1].learner.nunique())
+    for (model, workload, size), own in settings:
+        with plain_text_style():
+            chart = as_svg(class_chart(own), f"Each learner's speed with each engine on {workload}.")
+        parts.append((f"{workload} at {size} size, {model}", chart))
+    parts.append(("Every result", rows.sort_values(["learner", *SETTING]).round(2)))
+    write_page(folder / "class.html", f"The class: {rows.learner.nunique()} learners", parts)
+    print(f"Wrote {folder / 'class.html'} and class.csv, from {len(rows)} results.")

@@ -1,0 +1,56 @@
+"""The lessons with their saved outputs, their slides and the manual, as static pages by nbconvert. They need no network."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from nbconvert import HTMLExporter
+from pygments.formatters import HtmlFormatter
+
+from helpers.errors import CourseError
+from helpers.measure.report import page
+from helpers.paths import COURSE, NOTEBOOKS
+from helpers.workshop.slides import slide_cells
+
+MARK = ".nojekyll"  # tells GitHub Pages to serve the files as they are, and us that the folder is a site
+
+
+def to_html(cells: list[Any], folder: Path) -> str:
+    exporter = HTMLExporter(
+        template_name="basic", embed_images=True, exclude_input_prompt=True, exclude_output_prompt=True
+    )
+    notebook = nbformat.v4.new_notebook(cells=cells, metadata={"language_info": {"name": "python"}})
+    body, _ = exporter.from_notebook_node(notebook, {"metadata": {"path": str(folder)}})
+    return re.sub(r'(href="(?!https?:)[^"#]*)\.(?:ipynb|md)\b', r"\1.html", body.replace("README.md", "index.md"))
+
+
+def build_site(target: Path) -> None:
+    if target.exists() and any(target.iterdir()) and not (target / MARK).exists():
+        raise CourseError(f"{target} already holds other files: name a new folder.")
+    target.mkdir(parents=True, exist_ok=True)
+    (target / MARK).touch()
+    (target / "LICENSE").write_bytes((COURSE / "LICENSE").read_bytes())
+    style = HtmlFormatter().get_style_defs(".highlight")
+    for source in [
+        *COURSE.glob("*.md"),
+        *COURSE.glob("docs/*.md"),
+        *NOTEBOOKS.glob("*.md"),
+        *NOTEBOOKS.glob("*.ipynb"),
+    ]:
+        output = target / source.relative_to(COURSE).with_stem(source.stem.replace("README", "index")).with_suffix(
+            ".html"
+        )
+        output.parent.mkdir(exist_ok=True)
+        root, text = "../" * (output.parent != target), source.read_text(encoding="utf-8")
+        links = {"Tokens per Second": f"{root}index.html", "Glossary": f"{root}notebooks/glossary.html"}
+        is_lesson = source.suffix == ".ipynb"
+        cells = nbformat.reads(text, 4).cells if is_lesson else [nbformat.v4.new_markdown_cell(text)]
+        title, body = cells[0].source.partition("\n")[0].lstrip("# "), to_html(cells, source.parent)
+        if is_lesson:
+            links["Slides"] = f"{source.stem}_slides.html"
+            deck = page(title, to_html(slide_cells(cells), source.parent), style)
+            output.with_name(links["Slides"]).write_text(deck, encoding="utf-8")
+        menu = "".join(f'<a href="{address}">{name}</a>' for name, address in links.items())
+        output.write_text(page(title, f"<nav>{menu}</nav>{body}", style), encoding="utf-8")
+    print(f"Open {target / 'index.html'}. Each lesson's page links to its slides.")

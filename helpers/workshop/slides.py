@@ -1,0 +1,64 @@
+"""Cut a lesson into slides. Figures, questions, code and outputs are shown, and the prose becomes folded notes."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbformat.v4 import new_markdown_cell, new_raw_cell
+
+# A paragraph, or a whole folded answer
+BLOCK = re.compile(r"<details>.*?</details>|\S.*?(?=\n\n|\Z)", re.DOTALL)
+SHOWN = ("![", "**", "- ", "1. ", "> ", "| ", "<details>")
+KEYS = """<script>
+addEventListener("keydown", (event) => {
+  const step = { ArrowRight: 1, PageDown: 1, " ": 1, ArrowLeft: -1, PageUp: -1 }[event.key];
+  if (!step) return;
+  event.preventDefault();
+  const slides = [...document.querySelectorAll("section.slide")];
+  slides[slides.findLastIndex((slide) => slide.getBoundingClientRect().top < 5) + step]?.scrollIntoView();
+});
+</script>"""
+
+
+@dataclass
+class Slide:
+    heading: str
+    cells: list[Any] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def cut(cells: list[Any]) -> list[Slide]:
+    slides: list[Slide] = []
+
+    def put(cell: Any, joins: bool = False) -> None:
+        if slides[-1].cells and not joins:
+            slides.append(Slide(slides[-1].heading))
+        slides[-1].cells.append(cell)
+
+    for cell in cells:
+        for block in BLOCK.findall(cell.source) if cell.cell_type == "markdown" else []:
+            if block.startswith("#"):
+                slides.append(Slide(block))
+            elif not slides:
+                continue
+            elif block.startswith(SHOWN) or slides[-1].heading.startswith("# "):
+                put(new_markdown_cell(block), joins=block.startswith("<details>") or len(slides) == 1)
+            else:
+                slides[-1].notes.append(block)
+        if cell.cell_type == "code" and len(slides) > 1:  # the opening cells only import
+            if any("image/png" in output.get("data", {}) for output in cell.outputs):
+                cell.metadata.transient = {"remove_source": True}  # the chart, without the code that draws it
+            put(cell, joins="check(" in cell.source)
+    return [slide for slide in slides if slide.cells or slide.notes]
+
+
+def slide_cells(cells: list[Any]) -> list[Any]:
+    """The cells of a notebook that nbconvert turns into one section for each slide."""
+    deck = []
+    for slide in cut(cells):
+        notes = new_markdown_cell("\n\n".join(slide.notes))
+        folded = [new_raw_cell('<details class="notes"><summary>Notes</summary>'), notes, new_raw_cell("</details>")]
+        deck += [new_raw_cell('<section class="slide">'), new_markdown_cell(slide.heading)]
+        deck += [*slide.cells, *folded * bool(slide.notes)] if slide.cells else [notes]
+        deck.append(new_raw_cell("</section>"))
+    return [*deck, new_raw_cell(KEYS)]
