@@ -59,7 +59,7 @@ def use_style() -> None:
 
 @contextmanager
 def plain_text_style() -> Iterator[None]:
-    """For charts that hold users' names. A dollar sign is only a dollar sign, and Chinese gets a font if there is one."""
+    """For charts that hold users' names: a dollar sign is no formula, and Chinese gets a font if there is one."""
     installed = {font.name for font in font_manager.fontManager.ttflist}
     fonts = ["DejaVu Sans", *(name for name in CHINESE_FONTS if name in installed)]
     with plt.rc_context(STYLE | {"text.parse_math": False, "font.family": fonts}), warnings.catch_warnings():

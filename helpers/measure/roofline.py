@@ -1,6 +1,5 @@
 """The speed that memory bandwidth allows."""
 
-import time
 from collections.abc import Callable
 
 import torch
@@ -8,18 +7,18 @@ import torch
 from helpers.backends.sizes import Sizes
 from helpers.machine import default_device, free_memory, release_memory, synchronize
 from helpers.measure.workloads import Workload
+from helpers.mini.speculation.pacing import least_seconds
 
 
 def best_seconds(work: Callable[[], object], repeats: int = 7) -> float:
     """The fastest of several runs after a warm-up: right for a limit, too kind for an engine."""
-    seconds = []
-    for _ in range(repeats + 1):
-        synchronize()
-        start = time.perf_counter()
+
+    def finish() -> None:
         work()
         synchronize()
-        seconds.append(time.perf_counter() - start)
-    return min(seconds[1:])
+
+    finish()
+    return least_seconds(finish, repeats)
 
 
 def read_bandwidth() -> float:

@@ -43,9 +43,8 @@ class FbgemmLinear(nn.Module):
 def cpu_linear(weight: Tensor, bias: Tensor | None = None) -> nn.Module:
     if not X86:
         return Linear(weight, bias)
-    if weight.dtype == torch.float32:
-        return OneDnnLinear(weight, bias)
-    return (Linear if NATIVE_BF16 and weight.dtype == torch.bfloat16 else FbgemmLinear)(weight, bias)
+    native = weight.dtype == torch.float32 or (NATIVE_BF16 and weight.dtype == torch.bfloat16)
+    return (OneDnnLinear if native else FbgemmLinear)(weight, bias)
 
 
 class CpuNorm(Norm):

@@ -193,7 +193,7 @@ def chart_curve(curve: list[results.Result]) -> None:
     )
     origin += "".join(f"\n{line}" for line in textwrap.wrap(first["note"], 120))
     labels = {"tokens_per_s": "tokens per second, all clients", "ttft_ms": "median time to first token, ms"}
-    with plt.rc_context(charts.STYLE | {"text.parse_math": False}):
+    with charts.plain_text_style():
         figure, panels = plt.subplots(1, 2, figsize=(8.5, 3.6))
         for panel, (name, label) in zip(panels, labels.items(), strict=True):
             panel.plot(points.clients, points[name], "o-", color=charts.colour(first["engine"]), label="through HTTP")

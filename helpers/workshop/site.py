@@ -1,4 +1,4 @@
-"""The lessons with their saved outputs, their slides and the manual, as static pages by nbconvert. They need no network."""
+"""The executed lessons, their slides and the manual, converted by nbconvert into pages that need no network."""
 
 import re
 from pathlib import Path

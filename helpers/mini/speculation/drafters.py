@@ -29,7 +29,8 @@ def look_up(history: list[int]) -> Guesses:
     for level in range(MOST_GUESSES if matched else 0):
         period = history[follows[-1] :]  # a guess that reaches the end of the text goes round again
         run += (period[level % len(period)],)
-        guesses[run] = chance = chance * (matched + level) / (matched + level + 2)
+        odds = (matched + level) ** 1.5 / 3  # fitted to SmolLM2-135M's replies
+        guesses[run] = chance = chance * odds / (odds + 1)
     return guesses
 
 
