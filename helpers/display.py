@@ -46,11 +46,12 @@ def quiet_libraries() -> None:
 
 
 def import_paddle() -> Any:
-    """Without its advice on compilers, or the log lines of its C++ side."""
+    """Without its warnings about its own code, or the log lines of its C++ side."""
     os.environ.setdefault("GLOG_minloglevel", "2")
     os.environ.setdefault("FLAGS_enable_pir_in_executor_trace_run", "1")  # no second thread pool to spin on the cores
     with warnings.catch_warnings(action="ignore"):
         import paddle
         import paddle.distributed.fleet
         import paddle.inference
+    warnings.filterwarnings("ignore", module="paddle")
     return paddle

@@ -1,7 +1,6 @@
 """GPT-2 as an exported graph in Paddle Inference, on the CPU, in static batches. With +tpN each rank has its own."""
 
 import time
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +22,8 @@ STRIDE = 16  # tokens from one run of the graph; between runs, replies stream ou
 
 def export(model: Any, folder: Path) -> Path:
     paddle = import_paddle()
-    with warnings.catch_warnings(action="ignore"):
-        graph = paddle.jit.to_static(model, input_spec=model.input_specs(), full_graph=True)
-        paddle.jit.save(graph, str(folder / "model"))
+    graph = paddle.jit.to_static(model, input_spec=model.input_specs(), full_graph=True)
+    paddle.jit.save(graph, str(folder / "model"))
     return folder
 
 

@@ -1,5 +1,6 @@
 """What a rank does once it has started, and `run_ranks`, which starts some from a notebook cell."""
 
+import contextlib
 import functools
 import os
 import pickle
@@ -31,6 +32,10 @@ def join(device: str = "cpu") -> tuple[int, int]:
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    if sys.platform == "linux":
+        # Otherwise gloo's thread, on waking, evicts the thread whose lock it needs and spins: ten times the latency.
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     meeting = os.environ.get("TPS_RENDEZVOUS", "env://")
     dist.init_process_group("nccl" if device == "cuda" else "gloo", meeting, PATIENCE, ranks, rank)
     return rank, ranks
