@@ -25,7 +25,12 @@ def copy_lessons(target: Path) -> None:
     """Add the files that `target` lacks. Whatever is already there is the learner's."""
     for source in [*NOTEBOOKS.rglob("*.*"), *COURSE.glob("docs/*.*")]:
         copy = target / source.relative_to(NOTEBOOKS if NOTEBOOKS in source.parents else COURSE)
-        if source.is_file() and ".ipynb_checkpoints" not in source.parts and not copy.exists():
+        if (
+            source.is_file()
+            and ".ipynb_checkpoints" not in source.parts
+            and not source.match("my_*")
+            and not copy.exists()
+        ):
             copy.parent.mkdir(parents=True, exist_ok=True)
             partial = copy.with_name(f".{copy.name}.partial")
             shutil.copyfile(source, partial)

@@ -29,6 +29,8 @@ def begin(model: str | None = None) -> None:
     from helpers.measure.charts import use_style
     from helpers.models import is_random, model_name
 
+    if log := os.environ.get("TPS_SKIP_LOG"):
+        os.chdir(os.path.dirname(log))  # under test, a lesson must not touch the files that a learner keeps beside it
     quiet_libraries()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
     use_style()

@@ -54,7 +54,7 @@ def make_bundle(target: Path) -> None:
     wheels.mkdir(parents=True, exist_ok=True)
     for source in (path for pattern in SOURCES for path in COURSE.glob(pattern)):
         if source.is_dir():
-            litter = shutil.ignore_patterns("__pycache__", ".*")
+            litter = shutil.ignore_patterns("__pycache__", ".*", "my_*")  # the last are the capstone's own files
             shutil.copytree(source, target / source.name, ignore=litter, dirs_exist_ok=True)
         else:
             shutil.copyfile(source, target / source.name)
