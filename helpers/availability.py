@@ -13,7 +13,7 @@ from helpers.backends.spec import KINDS, Spec
 from helpers.environments import ready_environment
 from helpers.machine import default_device, default_dtype, device_name, dtype_name, free_memory
 from helpers.models import model_name
-from helpers.paths import NOTEBOOKS
+from helpers.paths import IN_CHECKOUT, NOTEBOOKS
 
 # Optional packages: the extra of this package that installs each, and its module.
 EXTRAS = {"openvino": "openvino", "paddle": "paddle", "tensorrt-rtx": "tensorrt_rtx_bindings", "triton": "triton"}
@@ -40,7 +40,8 @@ def has_cpp_compiler() -> bool:
 def why_missing(name: str, in_this_process: bool = False) -> str | None:
     """For an engine or one of OPTIONAL: the rest of a sentence that begins with its name, or None if it runs here."""
     if name in EXTRAS:
-        fix = f'run `pip install -e ".[{name}]"` in the course\'s environment, if it has a wheel for this system'
+        extra = f'-e ".[{name}]"' if IN_CHECKOUT else f'"tokens-per-second[{name}]"'
+        fix = f"run `pip install {extra}` in the course's environment, if it has a wheel for this system"
         return None if find_spec(EXTRAS[name]) else f"is not installed: {fix}"
     if name == "turbo":
         fix = "build it as docs/encoders.md says, and set TPS_TURBO_PYTHON to its Python"

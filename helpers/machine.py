@@ -52,7 +52,8 @@ def device_name(device: str) -> str:
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     name = names[0] if names else platform.processor() or platform.machine()
     kind = " with bf16" * (default_dtype("cpu") == torch.bfloat16)  # a virtual machine may not say its generation
-    return f"{name}{kind}, {torch.get_num_threads()} threads"
+    threads = torch.get_num_threads()
+    return f"{name}{kind}, {threads} thread{'s' * (threads > 1)}"
 
 
 def free_memory(device: str) -> int:

@@ -202,9 +202,10 @@ def test_an_interrupt_ends_ranks_that_wait_for_each_other(tmp_path):
     assert_gone(started)
 
 
-def test_a_failing_rank_is_named_and_a_slow_one_times_out():
+def test_a_failing_rank_is_named_and_a_slow_one_times_out(capsys):
     with pytest.raises(CourseError, match="rank 1 failed with ZeroDivisionError"):
-        run_ranks(lambda rank: 1 / 0 if rank else dist.all_reduce(torch.ones(1)), 2)
+        run_ranks(lambda rank: (print("so far"), 1 / 0) if rank else dist.all_reduce(torch.ones(1)), 2)
+    assert capsys.readouterr().out == "so far\n"
     with pytest.raises(CourseError, match="stopped after 1 s"):
         run_ranks(lambda rank: time.sleep(600), 2, timeout=1)
     assert_gone(descendants())

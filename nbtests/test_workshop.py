@@ -71,7 +71,9 @@ def test_the_ranking_drops_each_kind_of_fault_and_prices_the_rest(raced):
     assert list(ranking["cost per million tokens"][:2]) == ["10", "20"]
 
 
-@pytest.mark.parametrize("figures", [(-1, 1, 1, 1), ("1 s", 1, 1, 1), (1, 1, float("nan"), 1), (1, 1, 1, 1, 0)])
+@pytest.mark.parametrize(
+    "figures", [(-1, 1, 1, 1), ("1 s", 1, 1, 1), (1, 1, float("nan"), 1), (1, 1, 1, 1, 0), (1, 1, 2, 1)]
+)
 def test_an_impossible_budget_is_refused(figures):
     with pytest.raises(CourseError):
         Budget(*figures)
@@ -79,12 +81,14 @@ def test_an_impossible_budget_is_refused(figures):
 
 @pytest.mark.filterwarnings("error")
 def test_the_report_is_one_file_in_which_names_stay_text(raced, tmp_path):
-    page = Page(save_report(raced[0].assign(model=AWKWARD), Budget(1e6, 0, 1, 1), tmp_path / "report.html"))
+    page = Page(save_report(raced[0].assign(model=AWKWARD), Budget(1e6, 0, 0.9, 1), tmp_path / "report.html"))
     assert f"Choose {raced[0].sort_values('tokens_per_s').engine.iloc[-1]}" in page.text
     assert page.text.count("$a_1$ & 王.txt") == 2 and AWKWARD in page.text and "secret" not in page.text
     assert "b" not in dict(page.tags) and not page.values("src", "href")
+    close = raced[0].assign(slowest=1, fastest=1e9)
+    assert "race more rounds" in Page(save_report(close, Budget(1e6, 0, 0.9, 1), tmp_path / "report.html")).text
     unrounded = raced[0][:2].drop(columns=["perplexity", "reference_perplexity"])
-    assert "No engine meets" in Page(save_report(unrounded, Budget(0, 0, 1, 1), tmp_path / "report.html")).text
+    assert "No engine meets" in Page(save_report(unrounded, Budget(0, 0, 0.9, 1), tmp_path / "report.html")).text
 
 
 def test_a_class_is_merged_from_files_as_people_hand_them_in(raced, tps, tmp_path):
@@ -93,10 +97,11 @@ def test_a_class_is_merged_from_files_as_people_hand_them_in(raced, tps, tmp_pat
         (tmp_path / learner / "results").mkdir(parents=True)
     (tmp_path / AWKWARD / "results" / "a.json").write_text(text)
     (tmp_path / AWKWARD / "results" / "a (1).json").write_text(text)
+    (tmp_path / "Di").mkdir()
     (tmp_path / "Bo" / "cut short.json").write_text(text[:99])
     (tmp_path / "Cy.JSON").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     status, _, err = tps("merge", tmp_path)
-    assert status == 0 and "cut short.json" in err
+    assert status == 0 and "cut short.json" in err and "No results from Bo, Di" in err
     with open(tmp_path / "class.csv", encoding="utf-8-sig", newline="") as file:
         merged = {(row["learner"], row["engine"]): float(row["speed"]) for row in csv.DictReader(file)}
     speeds = {result["engine"]: result["tokens_per_s"] for result in json.loads(text)}
@@ -104,6 +109,17 @@ def test_a_class_is_merged_from_files_as_people_hand_them_in(raced, tps, tmp_pat
     page = Page(tmp_path / "class.html")
     assert f"{AWKWARD} (" in page.text and "b" not in dict(page.tags)
     assert "no result files" in tps("merge", tmp_path / "Bo" / "results")[2]
+
+
+def test_races_under_different_loads_are_kept_apart(raced, tmp_path, monkeypatch):
+    monkeypatch.setenv("TPS_RESULTS", str(tmp_path))
+    run = results.read(raced[1])
+    results.save(run)
+    results.save([result | {"run": "other", "concurrency": 1} for result in run])
+    both = results.load_results(results.HERE)
+    assert both.groupby("size").engine.count().tolist() == [3, 3]
+    with pytest.raises(CourseError, match="one race"):
+        rank(both, Budget(1, 1, 0, 1))
 
 
 def test_results_saved_at_the_same_moment_are_all_kept(raced, tmp_path):
@@ -131,6 +147,8 @@ def test_the_site_has_every_lesson_and_needs_nothing_outside_itself(tps, tmp_pat
     assert len(list(tmp_path.glob("notebooks/*_slides.html"))) == len(list(NOTEBOOKS.glob("*.ipynb")))
     for path in tmp_path.rglob("*.html"):
         page = Page(path)
+        if path.stem.endswith("_slides"):
+            assert page.values("class").count("slide") > 9 and "<section" not in page.text
         assert all(source.startswith("data:") for source in page.values("src")), path
         assert not [alt for alt in page.values("alt") if alt.startswith("No description")], path
         links = [link.partition("#")[0] for link in page.values("href") if not link.startswith("https:")]

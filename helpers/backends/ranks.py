@@ -81,6 +81,7 @@ def run_ranks(function: Callable[[int], Any], ranks: int, timeout: float = 90, p
     """Call `function(rank)` in that many new processes on the CPU, and return what each one returned.
 
     They are joined in a `torch.distributed` group. With `paddle` they are ready for `fleet.init` instead.
+    What they print is shown at the end, rank by rank.
     """
     import cloudpickle
 
@@ -105,12 +106,15 @@ def run_ranks(function: Callable[[int], Any], ranks: int, timeout: float = 90, p
         finally:
             child.kill()
             child.close()
+            for printed in sorted(Path(scratch).glob("printed-*")):
+                print(printed.read_text(encoding="utf-8"), end="")
         return [pickle.loads((Path(scratch) / f"result-{rank}").read_bytes()) for rank in range(ranks)]
 
 
 def _run_rank(scratch: str) -> None:
     rank = int(os.environ["RANK"])
     function, paddle = pickle.loads((Path(scratch) / "function").read_bytes())
+    sys.stdout = open(Path(scratch) / f"printed-{rank:02}", "w", buffering=1, encoding="utf-8")  # noqa: SIM115
     if not paddle:
         join()
     try:

@@ -148,7 +148,7 @@ def _heading(rows: pd.DataFrame) -> str:
     first = rows.iloc[0]
     weights = " (random weights: speed only)" if first.model.startswith("random:") else ""
     model = first.model.rpartition("/")[2]
-    size = "" if first["size"] == "custom" else f" at {first['size']} size"
+    size = f" at {first['size']} size" if first["size"] in ("full", "quick") else f" ({first['size']})"
     return f"{first.source.capitalize()} on {first.device}\n{model}{weights}, {first.workload}{size}"
 
 
@@ -159,12 +159,13 @@ def _draw_panel(panel: Axes, rows: pd.DataFrame) -> None:
     panel.barh(places, rows.speed, height=0.68, color=colours, hatch=_hatch(first.source), edgecolor="white")
     panel.hlines(places, rows.slowest, rows.fastest, color="black", linewidth=1.2)
     # A far-off ceiling would squash the bars, so it is written at the edge instead.
-    edge = min(max(ceilings.fillna(0).max(), rows.fastest.max()), 3 * rows.fastest.max()) * 1.04
+    near = ceilings[ceilings <= 3 * rows.fastest.max()]
+    edge = max([*near, rows.fastest.max() * (1.4 if len(near) < ceilings.count() else 1)]) * 1.04
     for place, (row, limit) in enumerate(zip(rows.itertuples(), ceilings, strict=True)):
         if limit <= edge:
             panel.plot(limit, place, "d", color="black", markerfacecolor="white", clip_on=False)
         elif limit > edge:
-            panel.text(edge, place, f"ceiling {limit:,.0f} →", ha="right", va="center", fontsize=8)
+            panel.text(edge, place, f"(ceiling: {limit:,.0f})", ha="right", va="center", fontsize=8)
         figure = f"{row.speed:,.0f}" if row.speed >= 100 else f"{row.speed:.1f}"
         panel.text(edge * 1.02, place, f"{figure}  ({speedup_label(row)})", va="center", fontsize=9)
     panel.set_yticks(places, rows.engine)

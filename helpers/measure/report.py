@@ -2,6 +2,7 @@
 
 import html
 import io
+import numbers
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,10 +28,11 @@ class Budget:
     busy_share: float = 1.0
 
     def __post_init__(self) -> None:
-        if not all(isinstance(value, int | float) and value >= 0 for value in vars(self).values()):
-            raise CourseError(
-                "A budget's limits and price are plain numbers, none below 0: correct the one that is not."
-            )
+        for name, value in vars(self).items():
+            if not (isinstance(value, numbers.Real) and float(value) >= 0):
+                raise CourseError(f"A {name} of {value!r} is not possible: give a plain number, 0 or more.")
+        if self.perplexity_rise >= 1:
+            raise CourseError(f"A perplexity_rise of {self.perplexity_rise} is not in per cent: write 0.02 for 2%.")
         if not 0 < self.busy_share <= 1:
             raise CourseError(f"A busy_share of {self.busy_share} is not possible: give a fraction above 0, up to 1.")
 
@@ -41,6 +43,8 @@ def cost_per_million(tokens_per_s: float, price_per_hour: float, busy_share: flo
 
 def rank(results: pd.DataFrame, budget: Budget) -> pd.DataFrame:
     """One race's engines: those within the budget first, and the cheapest of them at the top."""
+    if results.run.nunique() != 1 or "user_tokens_per_s" not in results:
+        raise CourseError("A ranking compares the decoders of one race: give it what `race` returned.")
     rise = results.perplexity / results.reference_perplexity - 1 if "perplexity" in results else results.speed * pd.NA
     faults = pd.DataFrame(
         {
@@ -60,26 +64,27 @@ def rank(results: pd.DataFrame, budget: Budget) -> pd.DataFrame:
             "tokens/s per user": pd.to_numeric(results.user_tokens_per_s).round(1),
             "first token, ms": results.ttft_ms.round().astype(int),
             "top-1": results.top1.map("{:.0%}".format),
-            "perplexity": rise.map("{:+.1%}".format, na_action="ignore").fillna("not rounded"),
+            "perplexity": rise.map("{:+.1%}".format, na_action="ignore").fillna("not quantized"),
             "weights and cache, GB": results.memory_gb.round(2),
         }
     )
     order = pd.DataFrame({"out": faults.any(axis=1), "slowness": -results.tokens_per_s}).sort_values(
         ["out", "slowness"]
     )
-    return ranking.loc[order.index].set_index("engine")
+    return ranking.loc[order.index].set_index("engine").rename_axis(columns=f"{results.concurrency.iloc[0]} at once")
 
 
 def save_report(results: pd.DataFrame, budget: Budget, path: Path | str) -> Path:
     """The ranking, its chart and its method as one page. It names the prompts' file, and holds none of the prompts."""
-    ranking, first = rank(results, budget).reset_index(), results.iloc[0]
+    ranking, first = rank(results, budget).rename_axis(columns=None).reset_index(), results.iloc[0]
     winner = ranking.engine[0] if ranking.verdict[0] == "within budget" else None
     with plain_text_style():
         chart = as_svg(*ladder_figure(results))
     method = (
         f"{first.model} on {first.device}, {first.date[:10]}. {first.requests} prompts from {first.workload}, "
         f"{first.concurrency} at once, with {first.new_tokens // first.requests} tokens in each reply. Speeds are "
-        "medians. Top-1 and perplexity compare with Hugging Face in fp32; perplexity is on the course's own text."
+        f"medians of {len(first.samples['seconds'])} rounds. Top-1 is the share of tokens that Hugging Face in fp32 would "
+        "have chosen too. Perplexity is how much less sure the model became of the course's own text."
     )
     if first.model.startswith("random:"):
         method += " The weights are random, so only the speeds mean anything."
@@ -89,6 +94,9 @@ def save_report(results: pd.DataFrame, budget: Budget, path: Path | str) -> Path
         f"{budget.price_per_hour:g} an hour and is busy {budget.busy_share:.0%} of the time."
     )
     title = f"Choose {winner}" if winner else "No engine meets this budget"
+    fit = results.set_index("engine").loc[ranking.engine[ranking.verdict == "within budget"]]
+    if len(fit) > 1 and fit.fastest.iloc[1] >= fit.slowest.iloc[0]:
+        title += f" or {fit.index[1]}: race more rounds to tell them apart"
     parts = [("Ranking", ranking), ("Budget", limits), ("Speed", chart), ("How it was measured", method)]
     return write_page(Path(path), title, parts)
 

@@ -95,12 +95,20 @@ def frame(run: list[Result], source: str = HERE) -> pd.DataFrame:
         | result["agreement"]
         | {
             "source": source,
+            "size": _size(result),
             "speed": result[result["metric"]],
             "slowest": min(result["samples"][result["metric"]]),
             "fastest": max(result["samples"][result["metric"]]),
         }
         for result in run
     )
+
+
+def _size(result: Result) -> str:
+    """Races on one file of prompts are comparable only under the same load."""
+    if result["size"] != "custom" or not {"concurrency", "new_tokens", "requests"} <= result.keys():
+        return result["size"]
+    return f"{result['requests']} prompts, {result['concurrency']} at once, {result['new_tokens']} tokens out in all"
 
 
 def load_results(source: str | None = None, **wanted: str | list[str]) -> pd.DataFrame:

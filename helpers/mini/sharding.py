@@ -59,7 +59,7 @@ class Shard(Checkpoint):
         return nn.Identity() if self.rank else super().head(tied_to)
 
     def share_of(self, config: Config) -> Config:
-        return replace(config, **{size: getattr(config, size) // self.ranks for size in ("heads", "kv_heads", "ffn")})  # type: ignore[arg-type]
+        return replace(config, **{size: getattr(config, size) // self.ranks for size in ("heads", "kv_heads", "ffn")})
 
 
 def load_shard(

@@ -3,6 +3,7 @@
 import itertools
 import sys
 from pathlib import Path
+from typing import Any
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -40,6 +41,9 @@ def read_class(folder: Path) -> pd.DataFrame:
             runs.append(results.frame(results.read(path)).assign(learner=parts[0] if parts[1:] else path.stem))
         except CourseError as error:  # one bad file must not cost the class its chart
             print(f"Left out: {error}", file=sys.stderr)
+    absent = {path.name for path in folder.glob("[!.]*") if path.is_dir() or path.suffix.lower() == ".zip"}
+    if runs and (absent := absent - {run.learner[0] for run in runs}):
+        print(f"No results from {', '.join(sorted(absent))}. Unzip any archive first.", file=sys.stderr)
     if not runs:
         raise CourseError(f"There are no result files in {folder}: put each learner's in a subfolder with their name.")
     rows = pd.concat(runs, ignore_index=True).sort_values("date", kind="stable")
@@ -48,14 +52,21 @@ def read_class(folder: Path) -> pd.DataFrame:
 
 def class_chart(rows: pd.DataFrame) -> Figure:
     """A line for each learner's machine, and a mark for each engine."""
-    rows = rows.assign(who=rows.learner + " (" + rows.device + ")")
+    rows = rows.assign(
+        who=rows.learner.str[:20] + " (" + rows.device.str[-24:] + ")",
+        share=100 * rows.speed / rows.ceiling.astype(float),
+    )
     places = {who: place for place, who in enumerate(rows.groupby("who").speed.max().sort_values().index)}
-    figure, axes = plt.subplots(figsize=(10, 1.6 + 0.3 * len(places)))
+    figure, (axes, shares) = plt.subplots(1, 2, sharey=True, width_ratios=[2, 1], figsize=(11, 1.6 + 0.3 * len(places)))
     for (engine, own), marker in zip(rows.groupby("engine"), itertools.cycle("os^vP*X<>"), strict=False):
-        axes.plot(own.speed, own.who.map(places), marker, color=colour(engine), markeredgecolor="black", label=engine)
+        look: dict[str, Any] = {"color": colour(engine), "markeredgecolor": "black", "clip_on": False}
+        axes.plot(own.speed, own.who.map(places), marker, label=engine, **look)
+        shares.plot(own.share, own.who.map(places), marker, **look)
     axes.set_yticks(list(places.values()), list(places))
     axes.set(xlim=0, ylim=(-0.6, len(places) - 0.4), xlabel=f"{UNITS[rows.metric.iloc[0]]}, measured by each learner")
-    axes.grid(axis="y", color="0.9")
+    shares.set(xlim=0, xlabel="per cent of that machine's ceiling")
+    for panel in (axes, shares):
+        panel.grid(axis="y", color="0.9")
     figure.legend(loc="outside lower center", ncols=5)
     return figure
 
@@ -72,7 +83,8 @@ def merge(folder: Path) -> None:
     for (model, workload, size), own in settings:
         with plain_text_style():
             chart = as_svg(class_chart(own), f"Each learner's speed with each engine on {workload}.")
-        parts.append((f"{workload} at {size} size, {model}", chart))
-    parts.append(("Every result", rows.sort_values(["learner", *SETTING]).round(2)))
+        parts.append((f"{workload} ({size}), {model}", chart))
+    brief = ["learner", "workload", "engine", "speed", "ceiling", "speedup", "baseline", "passed"]
+    parts.append(("Every result", rows.sort_values(["learner", *SETTING])[brief].round(2)))
     write_page(folder / "class.html", f"The class: {rows.learner.nunique()} learners", parts)
     print(f"Wrote {folder / 'class.html'} and class.csv, from {len(rows)} results.")

@@ -1,6 +1,7 @@
 """The executed lessons, their slides and the manual, converted by nbconvert into pages that need no network."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,17 @@ from pygments.formatters import HtmlFormatter
 from helpers.errors import CourseError
 from helpers.measure.report import page
 from helpers.paths import COURSE, NOTEBOOKS
-from helpers.workshop.slides import slide_cells
+from helpers.workshop.slides import deck
 
 MARK = ".nojekyll"  # tells GitHub Pages to serve the files as they are, and us that the folder is a site
 
 
+EXPORTER = HTMLExporter(template_name="basic", embed_images=True, exclude_input_prompt=True, exclude_output_prompt=True)
+
+
 def to_html(cells: list[Any], folder: Path) -> str:
-    exporter = HTMLExporter(
-        template_name="basic", embed_images=True, exclude_input_prompt=True, exclude_output_prompt=True
-    )
     notebook = nbformat.v4.new_notebook(cells=cells, metadata={"language_info": {"name": "python"}})
-    body, _ = exporter.from_notebook_node(notebook, {"metadata": {"path": str(folder)}})
+    body, _ = EXPORTER.from_notebook_node(notebook, {"metadata": {"path": str(folder)}})
     return re.sub(r'(href="(?!https?:)[^"#]*)\.(?:ipynb|md)\b', r"\1.html", body.replace("README.md", "index.md"))
 
 
@@ -49,8 +50,8 @@ def build_site(target: Path) -> None:
         title, body = cells[0].source.partition("\n")[0].lstrip("# "), to_html(cells, source.parent)
         if is_lesson:
             links["Slides"] = f"{source.stem}_slides.html"
-            deck = page(title, to_html(slide_cells(cells), source.parent), style)
-            output.with_name(links["Slides"]).write_text(deck, encoding="utf-8")
+            slides = page(title, deck(cells, partial(to_html, folder=source.parent)), style)
+            output.with_name(links["Slides"]).write_text(slides, encoding="utf-8")
         menu = "".join(f'<a href="{address}">{name}</a>' for name, address in links.items())
         output.write_text(page(title, f"<nav>{menu}</nav>{body}", style), encoding="utf-8")
     print(f"Open {target / 'index.html'}. Each lesson's page links to its slides.")

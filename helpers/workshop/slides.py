@@ -1,10 +1,11 @@
 """Cut a lesson into slides. Figures, questions, code and outputs are shown, and the prose becomes folded notes."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbformat.v4 import new_markdown_cell, new_raw_cell
+from nbformat.v4 import new_markdown_cell
 
 # A paragraph, or a whole folded answer
 BLOCK = re.compile(r"<details>.*?</details>|\S.*?(?=\n\n|\Z)", re.DOTALL)
@@ -52,13 +53,13 @@ def cut(cells: list[Any]) -> list[Slide]:
     return [slide for slide in slides if slide.cells or slide.notes]
 
 
-def slide_cells(cells: list[Any]) -> list[Any]:
-    """The cells of a notebook that nbconvert turns into one section for each slide."""
-    deck = []
+def deck(cells: list[Any], to_html: Callable[[list[Any]], str]) -> str:
+    sections = []
     for slide in cut(cells):
-        notes = new_markdown_cell("\n\n".join(slide.notes))
-        folded = [new_raw_cell('<details class="notes"><summary>Notes</summary>'), notes, new_raw_cell("</details>")]
-        deck += [new_raw_cell('<section class="slide">'), new_markdown_cell(slide.heading)]
-        deck += [*slide.cells, *folded * bool(slide.notes)] if slide.cells else [notes]
-        deck.append(new_raw_cell("</section>"))
-    return [*deck, new_raw_cell(KEYS)]
+        notes = to_html([new_markdown_cell("\n\n".join(slide.notes))]) if slide.notes else ""
+        if notes and slide.cells:
+            notes = f'<details class="notes"><summary>Notes</summary>{notes}</details>'
+        sections.append(
+            f'<section class="slide">{to_html([new_markdown_cell(slide.heading), *slide.cells])}{notes}</section>'
+        )
+    return "".join(sections) + KEYS
