@@ -83,8 +83,8 @@ def save_report(results: pd.DataFrame, budget: Budget, path: Path | str) -> Path
     method = (
         f"{first.model} on {first.device}, {first.date[:10]}. {first.requests} prompts from {first.workload}, "
         f"{first.concurrency} at once, with {first.new_tokens // first.requests} tokens in each reply. Speeds are "
-        f"medians of {len(first.samples['seconds'])} rounds. Top-1 is the share of tokens that Hugging Face in fp32 would "
-        "have chosen too. Perplexity is how much less sure the model became of the course's own text."
+        f"medians of {len(first.samples['seconds'])} rounds. Top-1 is the share of tokens that Hugging Face in fp32 "
+        "would have chosen too. Perplexity is how much less sure the model became of the course's own text."
     )
     if first.model.startswith("random:"):
         method += " The weights are random, so only the speeds mean anything."
