@@ -149,6 +149,7 @@ def test_the_site_has_every_lesson_and_needs_nothing_outside_itself(tps, tmp_pat
         page = Page(path)
         if path.stem.endswith("_slides"):
             assert page.values("class").count("slide") > 9 and "<section" not in page.text
+        assert not re.search(r"</summary>\s*</details>", path.read_text(encoding="utf-8")), "an answer is unfolded"
         assert all(source.startswith("data:") for source in page.values("src")), path
         assert not [alt for alt in page.values("alt") if alt.startswith("No description")], path
         links = [link.partition("#")[0] for link in page.values("href") if not link.startswith("https:")]

@@ -53,13 +53,13 @@ def read_class(folder: Path) -> pd.DataFrame:
 def class_chart(rows: pd.DataFrame) -> Figure:
     """A line for each learner's machine, and a mark for each engine."""
     rows = rows.assign(
-        who=rows.learner.str[:20] + " (" + rows.device.str[-24:] + ")",
+        who=rows.learner.str[:20] + " (" + rows.device.str[:32] + ")",
         share=100 * rows.speed / rows.ceiling.astype(float),
     )
     places = {who: place for place, who in enumerate(rows.groupby("who").speed.max().sort_values().index)}
     figure, (axes, shares) = plt.subplots(1, 2, sharey=True, width_ratios=[2, 1], figsize=(11, 1.6 + 0.3 * len(places)))
     for (engine, own), marker in zip(rows.groupby("engine"), itertools.cycle("os^vP*X<>"), strict=False):
-        look: dict[str, Any] = {"color": colour(engine), "markeredgecolor": "black", "clip_on": False}
+        look: dict[str, Any] = {"color": colour(engine), "markeredgecolor": "black", "markersize": 9, "clip_on": False}
         axes.plot(own.speed, own.who.map(places), marker, label=engine, **look)
         shares.plot(own.share, own.who.map(places), marker, **look)
     axes.set_yticks(list(places.values()), list(places))

@@ -1,5 +1,7 @@
 """The executed lessons, their slides and the manual, converted by nbconvert into pages that need no network."""
 
+import base64
+import mimetypes
 import re
 from functools import partial
 from pathlib import Path
@@ -17,12 +19,18 @@ from helpers.workshop.slides import deck
 MARK = ".nojekyll"  # tells GitHub Pages to serve the files as they are, and us that the folder is a site
 
 
-EXPORTER = HTMLExporter(template_name="basic", embed_images=True, exclude_input_prompt=True, exclude_output_prompt=True)
+EXPORTER = HTMLExporter(template_name="basic", exclude_input_prompt=True, exclude_output_prompt=True)
 
 
 def to_html(cells: list[Any], folder: Path) -> str:
     notebook = nbformat.v4.new_notebook(cells=cells, metadata={"language_info": {"name": "python"}})
-    body, _ = EXPORTER.from_notebook_node(notebook, {"metadata": {"path": str(folder)}})
+    body, _ = EXPORTER.from_notebook_node(notebook)
+
+    def embedded(found: re.Match[str]) -> str:  # nbconvert's own `embed_images` would unfold the worked answers
+        picture = base64.b64encode((folder / found[1]).read_bytes()).decode()
+        return f'<img src="data:{mimetypes.guess_type(found[1])[0]};base64,{picture}"'
+
+    body = re.sub(r'<img src="([^":]+)"', embedded, body)
     return re.sub(r'(href="(?!https?:)[^"#]*)\.(?:ipynb|md)\b', r"\1.html", body.replace("README.md", "index.md"))
 
 

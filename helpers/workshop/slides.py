@@ -10,6 +10,7 @@ from nbformat.v4 import new_markdown_cell
 # A paragraph, or a whole folded answer
 BLOCK = re.compile(r"<details>.*?</details>|\S.*?(?=\n\n|\Z)", re.DOTALL)
 SHOWN = ("![", "**", "- ", "1. ", "> ", "| ", "<details>")
+LINES = 16  # on a slide
 KEYS = """<script>
 addEventListener("keydown", (event) => {
   const step = { ArrowRight: 1, PageDown: 1, " ": 1, ArrowLeft: -1, PageUp: -1 }[event.key];
@@ -28,11 +29,19 @@ class Slide:
     notes: list[str] = field(default_factory=list)
 
 
+def height(cell: Any) -> int:
+    """In lines, roughly. A figure, a table or a prediction gets a slide to itself."""
+    outputs = cell.get("outputs", [])
+    if cell.source.startswith(("![", "|", "**Predict", "<details>")) or any("data" in output for output in outputs):
+        return LINES
+    return 2 + cell.source.count("\n") + sum(output.get("text", "").count("\n") + 1 for output in outputs)
+
+
 def cut(cells: list[Any]) -> list[Slide]:
     slides: list[Slide] = []
 
     def put(cell: Any, joins: bool = False) -> None:
-        if slides[-1].cells and not joins:
+        if slides[-1].cells and not joins and sum(map(height, [*slides[-1].cells, cell])) > LINES:
             slides.append(Slide(slides[-1].heading))
         slides[-1].cells.append(cell)
 
