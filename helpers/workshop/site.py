@@ -28,9 +28,9 @@ def to_html(cells: list[Any], folder: Path) -> str:
 
     def embedded(found: re.Match[str]) -> str:  # nbconvert's own `embed_images` would unfold the worked answers
         picture = base64.b64encode((folder / found[1]).read_bytes()).decode()
-        return f'<img src="data:{mimetypes.guess_type(found[1])[0]};base64,{picture}"'
+        return f' src="data:{mimetypes.guess_type(found[1])[0]};base64,{picture}"'
 
-    body = re.sub(r'<img src="([^":]+)"', embedded, body)
+    body = re.sub(r' src="([^":]+)"', embedded, body)
     return re.sub(r'(href="(?!https?:)[^"#]*)\.(?:ipynb|md)\b', r"\1.html", body.replace("README.md", "index.md"))
 
 
