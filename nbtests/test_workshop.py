@@ -205,3 +205,7 @@ def test_an_interrupted_cell_lets_go_of_what_its_functions_held():
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
     NotebookClient(notebook, allow_errors=True).execute()
     assert notebook.cells[-1].outputs[0].text == "None\n"
+
+
+def test_no_pin_depends_on_pythons_patch_release_since_a_bundle_serves_them_all():
+    assert re.findall(r".*'3\.\d+\.\d+'.*", (COURSE / "pins.txt").read_text()) == []
