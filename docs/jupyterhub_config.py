@@ -14,10 +14,14 @@ c.Spawner.cmd = [
     'tps copy tokens-per-second && cd tokens-per-second && exec jupyterhub-singleuser "$@"',
     "-",
 ]
-c.Spawner.args = ["--MappingKernelManager.kernel_manager_class=helpers.lab.LessonKernelManager"]
+c.Spawner.args = [
+    "--MappingKernelManager.kernel_manager_class=helpers.lab.LessonKernelManager",
+    "--LabApp.news_url=None",
+]
 c.Spawner.default_url = "/lab/tree/00_start_here.ipynb"
 c.Spawner.http_timeout = 120
 c.Spawner.environment = {
     "PATH": f"{commands}:/usr/local/bin:/usr/bin:/bin",
     "OMP_NUM_THREADS": "2",  # or every learner's kernel would try to use every core
+    "OMP_WAIT_POLICY": "PASSIVE",  # threads that wait by spinning bring a crowded machine to a halt
 }

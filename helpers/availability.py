@@ -49,6 +49,8 @@ def why_missing(name: str, in_this_process: bool = False) -> str | None:
     if name == "cuda":
         return None if default_device() == "cuda" else "needs an NVIDIA GPU"
     if name == "compile":
+        if " " in torch.__file__ and default_device() == "cpu":  # PyTorch does not quote it for the linker
+            return "fails when PyTorch's path has a space in it: install the course in a folder with none"
         fix = "install g++, Xcode's command line tools or Visual Studio's build tools"
         return None if has_cpp_compiler() else f"needs a C++ compiler: {fix}"
     if name == "ranks":

@@ -43,6 +43,7 @@ def test_each_request_of_a_batch_keeps_its_own_limit_and_end_token(name, expecte
         assert run(engine, requests) == [expected[0], expected[1][:3], expected[2][:5]]
 
 
+@pytest.mark.skipif(bool(why_missing("compile")), reason=f"compile {why_missing('compile')}")
 def test_compiled_generate_gives_the_same_tokens(expected):
     with load_engine("hf+fp32+compile", "random:tiny") as engine:
         assert run(engine, [Request(PROMPTS[0], 10)]) == expected[:1]
