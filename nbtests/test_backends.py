@@ -11,6 +11,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from helpers.availability import why_missing
 from helpers.backends import Model, load_engine
 from helpers.backends.process import EngineProcess
 from helpers.backends.protocol import Capacity, Job, Request, take_from
