@@ -87,6 +87,7 @@ def test_scaling_alone_leaves_the_model_the_same(save_model, layout, settings):
 
 
 def test_quality_on_real_weights():
+    """In fp32 on every CPU, so that this measures the rounding alone: bf16 adds half a per cent of its own."""
     model = Model(CPU_MODEL)
     tokens, reference = evaluation_tokens(model), Reference(model.folder)
     exact = reference.perplexity(tokens)
@@ -94,6 +95,6 @@ def test_quality_on_real_weights():
         if name.endswith("_proj.weight"):
             weight.data = rounding.restore_groups(*rounding.round_to_groups(weight.data, 4, 64))
     plain = reference.perplexity(tokens)
-    with load_engine("mini+int8", CPU_MODEL) as int8, load_engine("mini+int4", CPU_MODEL) as int4:
+    with load_engine("mini+fp32+int8", CPU_MODEL) as int8, load_engine("mini+fp32+int4", CPU_MODEL) as int4:
         assert math.exp(int8.engine.loss(tokens)) == pytest.approx(exact, rel=0.01)
         assert math.exp(int4.engine.loss(tokens)) - exact < 0.6 * (plain - exact)
