@@ -112,7 +112,7 @@ def test_paddle_samples_as_hugging_face_does():
         with load_engine(name, "random:gpt2") as engine:
             engine.run(take_from(list(jobs)))
         replies.append([job.tokens for job in jobs])
-    assert replies[0] == replies[1]
+    assert replies[0] == replies[1] and len(set(replies[0][0])) > 4  # greedy, this model repeats itself
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
