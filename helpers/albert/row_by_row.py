@@ -41,11 +41,13 @@ class RowByRow:
 
     def __call__(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
         # Threads that take a row each never wait for one another, which wins if the rows share out evenly.
-        for call in (CALL_TOKENS, CALL_TOKENS // 4):  # narrower rows share out better
+        run_alone = self.run_alone
+        for call in (CALL_TOKENS, CALL_TOKENS // 4) if run_alone else ():  # narrower rows share out better
             rows, widths = self.plan(tokens.lengths, call)
-            if run_alone := self.run_alone if busiest_share(widths, self.threads) < MOST_UNEVEN else None:
+            if busiest_share(widths, self.threads) < MOST_UNEVEN:
                 break
         else:
+            run_alone = None
             rows, widths = self.plan(tokens.lengths, CALL_TOKENS * self.threads)
         *starts, size = itertools.accumulate(widths, initial=0)
         table, slots = tokens.lay_out(rows, starts, size)

@@ -27,8 +27,8 @@ def is_rank() -> bool:
     return "TPS_RENDEZVOUS" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def join(device: str = "cpu") -> tuple[int, int]:
-    """Meet the other ranks. Returns this one's number, and how many there are."""
+def join(device: str = "cpu") -> int:
+    """Meet the other ranks, and return this one's number."""
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
@@ -38,7 +38,7 @@ def join(device: str = "cpu") -> tuple[int, int]:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     meeting = os.environ.get("TPS_RENDEZVOUS", "env://")
     dist.init_process_group("nccl" if device == "cuda" else "gloo", meeting, PATIENCE, ranks, rank)
-    return rank, ranks
+    return rank
 
 
 class Team:
@@ -47,7 +47,7 @@ class Team:
     def __init__(self, degree: int, device: str = "cpu") -> None:
         if int(os.environ["WORLD_SIZE"]) != degree:
             raise CourseError(f"+tp{degree} needs {degree} ranks, and torchrun started {os.environ['WORLD_SIZE']}.")
-        self.rank, _ = join(device)
+        self.rank = join(device)
         self.orders = dist.new_group(backend="gloo", timeout=WHILE_IDLE)
 
     def lead_or_follow(self, target: object, *methods: str) -> None:

@@ -23,10 +23,11 @@ def all_exercises() -> dict[str, Exercise]:
 
 def scorecard() -> None:
     """Which exercises `check` has ever passed."""
-    solved = {path.name for path in results_folder().glob("solved/*")} & all_exercises().keys()
+    exercises = all_exercises().keys()
+    solved = {path.name for path in results_folder().glob("solved/*")} & exercises
     for number, names in by_lesson().items():
         print(number, *(f" {'✓' if name in solved else '○'} {name}" for name in names))
-    print(f"{len(solved)} of {len(all_exercises())} solved")
+    print(f"{len(solved)} of {len(exercises)} solved")
 
 
 def _find(function: Function | str) -> Exercise:
