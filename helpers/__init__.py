@@ -4,7 +4,7 @@ import os
 from importlib import import_module
 from typing import Any
 
-# Set before a lesson can import these libraries, which would otherwise report their use.
+# These libraries would otherwise report their use. A lesson that imports one before `helpers` must set its own.
 for _setting in ("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT", "HF_HUB_DISABLE_TELEMETRY"):
     os.environ.setdefault(_setting, "1")
 
