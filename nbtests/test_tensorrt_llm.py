@@ -25,6 +25,7 @@ ADAPTER = "helpers.backends.tensorrt_llm"
 CELLS = [
     cell.source for cell in nbformat.read(NOTEBOOKS / "04_tensorrt_llm.ipynb", 4).cells if cell.cell_type == "code"
 ]
+SET_UP_CELL = next(cell for cell in CELLS if "begin()" in cell)
 VENDOR_CELLS = "\n".join(cell for cell in CELLS if 'have("tensorrt-llm")' in cell)
 
 
@@ -53,7 +54,7 @@ def start(name, folder, **capacity):
 
 def check_lesson(source, tiny, work, capsys):
     """The cells get the lesson's imports and its `work` folder, and must define everything else themselves."""
-    imports = [node for node in ast.parse(CELLS[0]).body if isinstance(node, ast.Import | ast.ImportFrom)]
+    imports = [node for node in ast.parse(SET_UP_CELL).body if isinstance(node, ast.Import | ast.ImportFrom)]
     namespace = {}
     exec(compile(ast.Module(imports, []), "imports", "exec"), namespace)
     namespace |= {"work": work, "have": lambda name: True, "race": inspect.signature(race).bind}
