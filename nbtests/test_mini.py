@@ -11,7 +11,7 @@ from helpers.mini.cache import StaticCache
 from helpers.mini.config import UnsupportedModel
 from helpers.mini.cpu import cpu_linear
 from helpers.mini.generate import all_logits, generate, step
-from helpers.mini.sampling import Sampler, choose
+from helpers.mini.sampling import Sampler, choose, sample
 from helpers.mini.weights import load_decoder
 from helpers.paths import PACKAGE
 
@@ -110,3 +110,11 @@ def test_mini_imports_nothing_else_of_helpers():
     nodes = [node for path in (PACKAGE / "mini").rglob("*.py") for node in ast.walk(ast.parse(path.read_text("utf-8")))]
     ours = {node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("helpers")}
     assert ours and all(module.startswith("helpers.mini") for module in ours)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_cpu_samples_the_token_that_a_gpu_would_even_among_ties(seed):
+    logits = torch.randint(-8, 8, (20, 50), generator=torch.Generator().manual_seed(seed)) / 2
+    samplers = [Sampler(row % 3, (1.0, 0.9, 0.3, 0.01)[row % 4], seed=seed + row) for row in range(20)]
+    draws = torch.tensor([sampler.at(0).draw() for sampler in samplers])
+    assert torch.equal(choose(logits, samplers), sample(logits, *draws.T))

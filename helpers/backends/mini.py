@@ -42,18 +42,24 @@ def kernels_run_on(device: str) -> bool:
 
 
 def make_runner(spec: Spec, model: Decoder, blocks: int) -> EagerRunner:
-    if not kernels_run_on(model.embedding.device.type) or "eager" in spec.options or spec.ranks:
-        return EagerRunner(model, blocks, MAX_BATCH)
-    from helpers.mini.graphed import GraphRunner
+    device, fused = model.embedding.device.type, "eager" not in spec.options and not spec.ranks
+    if fused and kernels_run_on(device):
+        from helpers.mini.graphed import GraphRunner
 
-    return GraphRunner(model, blocks, MAX_BATCH, graphs="kernels" not in spec.options)
+        return GraphRunner(model, blocks, MAX_BATCH, graphs="kernels" not in spec.options)
+    if fused and device == "cpu" and spec.quantization:
+        from helpers.mini.native.runner import NativeRunner, runs_natively
+
+        if runs_natively(model):
+            return NativeRunner(model, blocks, MAX_BATCH)
+    return EagerRunner(model, blocks, MAX_BATCH)
 
 
 def make_drafter(spec: Spec, folder: Path, target: EagerRunner) -> Drafter:
     like = target.model.embedding
     if spec.drafter == "draft":
         # A guess need not be exact, so the draft takes 16 bits even beside an fp32 target.
-        dtype = torch.bfloat16 if like.device.type == "cpu" else like.dtype
+        dtype = torch.bfloat16 if like.device.type == "cpu" and not spec.quantization else like.dtype
         draft = load_decoder(draft_folder(folder), like.device.type, dtype, int8=spec.quantization is not None)
         return DraftModel(make_runner(spec, draft, target.blocks), target)
     if spec.drafter == "redrafter":

@@ -30,9 +30,12 @@ def head_size(config: Any) -> int:
 
 
 def dtype_of(spec: Spec, device: str) -> torch.dtype:
-    if spec.kind.cpu_only:
-        return torch.float32
-    return DTYPES[spec.float_type] if spec.float_type else default_dtype(device)
+    if spec.float_type:
+        return DTYPES[spec.float_type]
+    # A CPU's 8-bit kernels work in fp32 between their products.
+    return (
+        torch.float32 if spec.kind.cpu_only or (device, spec.quantization) == ("cpu", "int8") else default_dtype(device)
+    )
 
 
 @dataclass(frozen=True)

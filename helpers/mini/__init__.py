@@ -7,4 +7,5 @@ Read it in this order:
     guessing ahead  speculation/
     many devices    sharding
     the GPU         kernels/, graphed
+    the CPU         cpu, native/
 """

@@ -49,7 +49,7 @@ class EagerRunner:
     @torch.inference_mode()
     def move(self, sequence: Sequence, sources: list[int], start: int) -> None:
         """Copy a sequence's keys and values from those places to the ones from `start` on, in every layer."""
-        source, target = (_slots(sequence, np.array(at)) for at in (sources, range(start, start + len(sources))))
+        source, target = (slots_of(sequence, np.array(at)) for at in (sources, range(start, start + len(sources))))
         self.cache[:, :, target] = self.cache[:, :, source]
 
 
@@ -59,7 +59,7 @@ class PagedStep:
     def __init__(self, runner: EagerRunner, chunks: list[Chunk]) -> None:
         self.runner, self.windows = runner, runner.model.config.windows
         self.device = runner.model.embedding.device
-        written = [_slots(sequence, np.arange(start, start + count)) for sequence, start, count, _ in chunks]
+        written = [slots_of(sequence, np.arange(start, start + count)) for sequence, start, count, _ in chunks]
         self.written = self._index(np.concatenate(written))
         # Neighbouring single tokens attend as one padded batch, and each piece of a prompt attends alone.
         runs = itertools.groupby(chunks, key=lambda chunk: chunk.count == 1 or id(chunk))
@@ -78,7 +78,7 @@ class PagedStep:
         # A shorter sequence repeats its last slot: a slot that was never written could hold NaN, which no mask hides.
         seen = np.minimum(np.arange(ends.max()), ends[:, None] - 1)
         return self._index(
-            np.concatenate([_slots(chunk.sequence, row) for chunk, row in zip(group, seen, strict=True)])
+            np.concatenate([slots_of(chunk.sequence, row) for chunk, row in zip(group, seen, strict=True)])
         )
 
     def _mask(self, group: list[Chunk], window: int | None) -> Tensor | None:
@@ -116,7 +116,7 @@ def _positions(chunk: Chunk) -> list[int]:
     return [start + len(run) for run in tree] if chunk.decoding else list(range(start, start + count))
 
 
-def _slots(sequence: Sequence, positions: np.ndarray) -> np.ndarray:
+def slots_of(sequence: Sequence, positions: np.ndarray) -> np.ndarray:
     return np.array(sequence.table)[positions // BLOCK] * BLOCK + positions % BLOCK
 
 

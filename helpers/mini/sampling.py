@@ -29,25 +29,33 @@ class Sampler:
         return moved
 
 
-def sample(logits: Tensor, temperature: Tensor, top_p: Tensor, chance: Tensor) -> Tensor:
-    """One token [B] from each row of logits, among the likeliest that together reach `top_p`.
-
-    It never branches on a value, so it can be part of a CUDA graph.
-    """
-    ranked, order = logits.sort(dim=-1, descending=True, stable=True)
+def pick_rank(ranked: Tensor, temperature: Tensor, top_p: Tensor, chance: Tensor) -> Tensor:
+    """One place [B, 1] in each row of logits, sorted best first, among those that together reach `top_p`."""
     cumulative = (ranked.float() / temperature[:, None].clamp(min=1e-6)).softmax(-1).cumsum(-1)
-    last = logits.shape[-1] - 1
+    last = ranked.shape[-1] - 1
     kept = cumulative.gather(-1, torch.searchsorted(cumulative, top_p[:, None].contiguous()).clamp(max=last))
-    return order.gather(-1, torch.searchsorted(cumulative, chance[:, None] * kept).clamp(max=last))[:, 0]
+    return torch.searchsorted(cumulative, chance[:, None] * kept).clamp(max=last)
+
+
+def sample(logits: Tensor, temperature: Tensor, top_p: Tensor, chance: Tensor) -> Tensor:
+    """One token [B] from each row of logits. It never branches on a value, so it can be part of a CUDA graph."""
+    ranked, order = logits.sort(dim=-1, descending=True, stable=True)
+    return order.gather(-1, pick_rank(ranked, temperature, top_p, chance))[:, 0]
 
 
 def choose(logits: Tensor, samplers: list[Sampler]) -> Tensor:
     """One token [B] for each row of logits [B, vocabulary]."""
     if not any(sampler.temperature for sampler in samplers):
         return logits.argmax(-1)
+    if logits.is_cpu:
+        return torch.tensor(list(map(choose_one, logits.detach().float().numpy(), samplers)))
     return sample(logits, *torch.tensor([sampler.draw() for sampler in samplers], device=logits.device).T)
 
 
 def choose_one(logits: np.ndarray, sampler: Sampler) -> int:
-    """For other runtimes. Greedy stays in NumPy, so that PyTorch's threads are not woken to compete with theirs."""
-    return int(choose(torch.from_numpy(logits[None]), [sampler]) if sampler.temperature else logits.argmax())
+    """The token that `sample` would give. NumPy sorts bare values many times faster than PyTorch ranks them."""
+    if not sampler.temperature:
+        return int(logits.argmax())
+    ranked = -np.sort(-logits)
+    rank = int(pick_rank(torch.from_numpy(ranked[None]), *torch.tensor([sampler.draw()]).T))
+    return int(np.flatnonzero(logits == ranked[rank])[rank - np.count_nonzero(logits > ranked[rank])])

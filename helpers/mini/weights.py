@@ -9,7 +9,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from helpers.mini.config import Config, UnsupportedModel
-from helpers.mini.cpu import CpuNorm, cpu_linear
+from helpers.mini.cpu import X86, CpuNorm, cpu_linear
 from helpers.mini.model import Block, Decoder, HeadNorm, Linear, Norm
 from helpers.mini.quantized import SPAN, CpuQuantizedLinear, PackedLinear
 from helpers.mini.rounding import Rounded, from_awq, round_rows
@@ -64,6 +64,10 @@ class Checkpoint:
         outputs, inputs = rounded[0].shape
         if inputs % SPAN or (bits == 4 and outputs % 16):
             raise UnsupportedModel(f"mini cannot quantize a matrix of {outputs} x {inputs}: run this model in floats.")
+        if self.for_cpu and X86 and bits == 8:
+            from helpers.mini.native.product import TiledLinear
+
+            return TiledLinear(rounded, bias)
         return (CpuQuantizedLinear if self.device == "cpu" else PackedLinear)(rounded, bits, bias)
 
     def fused(self, prefix: str, *names: str) -> nn.Module:
