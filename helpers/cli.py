@@ -229,7 +229,7 @@ def parser() -> Parser:
     source = sub.add_mutually_exclusive_group(required=True)
     source.add_argument(
         "--workload",
-        help="chat, batch, long, mixed, essays or edit; albert-short or albert-ragged; several with commas",
+        help="chat, sampled, batch, long, mixed, essays, edit, albert-short or albert-ragged; several with commas",
     )
     source.add_argument("--prompts", type=Path, metavar="FILE", help="a text, CSV or JSON Lines file")
     sub.add_argument("--max-new-tokens", type=count, metavar="N", help="reply length for --prompts (default: 128)")

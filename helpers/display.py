@@ -1,11 +1,9 @@
 """Output that suits both a notebook and a terminal."""
 
-import os
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 Item = TypeVar("Item")
 
@@ -43,15 +41,3 @@ def quiet_libraries() -> None:
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-
-
-def import_paddle() -> Any:
-    """Without its warnings about its own code, or the log lines of its C++ side."""
-    os.environ.setdefault("GLOG_minloglevel", "2")
-    os.environ.setdefault("FLAGS_enable_pir_in_executor_trace_run", "1")  # no second thread pool to spin on the cores
-    with warnings.catch_warnings(action="ignore"):
-        import paddle
-        import paddle.distributed.fleet
-        import paddle.inference
-    warnings.filterwarnings("ignore", module="paddle")
-    return paddle

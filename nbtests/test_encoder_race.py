@@ -95,8 +95,8 @@ def test_workloads_have_their_stated_sizes(workload, shape, padding, folder):
     ("engine", "workload", "model", "words"),
     [
         ("mini", "albert-short", None, "no encoder engine 'mini'"),
-        ("packed+int8", "albert-short", None, "unknown or clashing"),
-        ("packed+fp32+bf16", "albert-short", None, "unknown or clashing"),
+        ("packed+int8", "albert-short", None, "has no option"),
+        ("packed+fp32+bf16", "albert-short", None, "exclude each other"),
         ("packed", "chat", "random:albert", "no encoder workload 'chat'"),
         ("packed", "albert-short", "random:tiny", "is no ALBERT"),
         ("turbo", "albert-short", None, "TPS_TURBO_PYTHON"),

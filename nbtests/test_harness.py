@@ -4,18 +4,21 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import torch
+from transformers import TopPLogitsWarper
 
 from helpers.backends import LoadedEngine, Model, load_engine
 from helpers.backends.protocol import Request
 from helpers.backends.sizes import Sizes
 from helpers.errors import CourseError
 from helpers.measure import harness, results
-from helpers.measure.agreement import Reference
+from helpers.measure.agreement import Reference, nucleus_gaps
 from helpers.measure.charts import ladder
 from helpers.measure.roofline import ceiling
 from helpers.measure.timing import Schedule, decode_rate, time_pass
 from helpers.measure.workloads import Workload, make_workload
 from helpers.mini.model import Decoder
+from helpers.mini.sampling import Sampler
 from helpers.models import CPU_MODEL
 from helpers.paths import DATA, results_folder
 
@@ -35,6 +38,22 @@ def test_results_follow_from_their_samples(run):
     assert [result["metric"] for result in run[::2]] == ["decode_tokens_per_s", "tokens_per_s"]
 
 
+def test_sampled_replies_pass_and_ignoring_top_p_fails(monkeypatch):
+    def agreement():
+        return harness.measure(["mini+fp32"], ["sampled"], CPU_MODEL, quick=True, rounds=1)[0]["agreement"]
+
+    assert agreement()["passed"]
+    monkeypatch.setattr(Sampler, "draw", lambda self: (self.temperature, 1.0, 0.99))
+    assert not agreement()["passed"]
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(0.8, 0.95), (2.0, 0.5), (0.3, 0.01)])
+def test_the_nucleus_is_the_one_that_transformers_keeps(temperature, top_p):
+    logits = 3 * torch.randn(1, 200, generator=torch.Generator().manual_seed(0))
+    kept = TopPLogitsWarper(top_p)(None, logits / temperature)[0].isfinite()
+    assert torch.equal(nucleus_gaps(logits.expand(200, -1), torch.arange(200), temperature, top_p) == 0, kept)
+
+
 @pytest.mark.parametrize(("free", "order"), [(1e12, "hm" + "hm" + "mh"), (6e8, "hhh" + "mmm")])
 def test_engines_alternate_unless_they_do_not_fit_together(monkeypatch, free, order):
     seen, time_pass = [], harness.time_pass
@@ -52,7 +71,7 @@ def test_sixteen_bits_pass_and_planted_rope_faults_fail(name, monkeypatch):
         reference, (request,) = Reference(engine.model.folder), make_workload("chat", engine.model, True).requests
 
         def passes():
-            return reference.judge([request.prompt], [engine.complete(request).tokens], "bf16", lossy=False)["passed"]
+            return reference.judge([request], [engine.complete(request).tokens], "bf16", lossy=False)["passed"]
 
         assert passes()
         rope = Decoder.rope
@@ -171,7 +190,7 @@ def test_a_four_bit_engine_is_held_to_its_own_rounded_weights():
 
         def verdict():
             reply = engine.complete(request).tokens
-            return reference.judge_rounded(engine.engine.details.awq_folder, [request.prompt], [reply])
+            return reference.judge_rounded(engine.engine.details.awq_folder, [request], [reply])
 
         assert verdict()["rounded_gap"] < 0.01
         engine.engine.runner.model.frequencies *= 1.5

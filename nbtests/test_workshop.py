@@ -3,6 +3,7 @@ import json
 import re
 import subprocess
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from html.parser import HTMLParser
 
@@ -181,8 +182,10 @@ def test_a_bundle_never_overwrites_and_says_which_python_it_is_for(tps, tmp_path
     (tmp_path / "wheels").mkdir()
     command = [sys.executable, tmp_path / "course.py"]
     assert "incomplete" in subprocess.run(command, capture_output=True, text=True).stderr
-    (tmp_path / "wheels" / "made-for.txt").write_text("Python 3.4 on vms")
-    assert "is for Python 3.4 on vms" in subprocess.run(command, capture_output=True, text=True).stderr
+    version, system = sysconfig.get_python_version(), sysconfig.get_platform()
+    for other in (f"3.4 on {system}", f"{version} on vms", f"{version} on {system.rpartition('-')[0]}-vax"):
+        (tmp_path / "wheels" / "made-for.txt").write_text(f"Python {other}")
+        assert f"is for Python {other}" in subprocess.run(command, capture_output=True, text=True).stderr
 
 
 def test_every_message_in_the_troubleshooting_page_is_one_that_the_course_prints():

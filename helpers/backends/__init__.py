@@ -82,7 +82,7 @@ class LoadedEngine:
                 "close other notebooks, or choose a smaller model or fewer prompts at once."
             )
         with explaining_memory(spec.text):
-            apart = spec.kind.vendor_module or (spec.ranks and not is_rank())
+            apart = spec.runs_apart and not (spec.ranks and is_rank())
             self.engine = (EngineProcess if apart else start_adapter)(spec, model.folder, capacity)
 
     def run(self, take: Take) -> None:

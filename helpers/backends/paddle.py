@@ -1,6 +1,8 @@
 """GPT-2 as an exported graph in Paddle Inference, on the CPU, in static batches. With +tpN each rank has its own."""
 
+import os
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,24 @@ from helpers.backends.checkpoints import fingerprint
 from helpers.backends.protocol import Capacity, Details, Job, Take, static_batches
 from helpers.backends.ranks import Team
 from helpers.backends.spec import Spec
-from helpers.display import import_paddle
 from helpers.mini.generate import pad_left
 from helpers.mini.sampling import Sampler, choose
 from helpers.models import load_config
 from helpers.paths import built_once
 
 STRIDE = 16  # tokens from one run of the graph; between runs, replies stream out and can end
+
+
+def import_paddle() -> Any:
+    """Without its warnings about its own code, or the log lines of its C++ side."""
+    os.environ.setdefault("GLOG_minloglevel", "2")
+    os.environ.setdefault("FLAGS_enable_pir_in_executor_trace_run", "1")  # no second thread pool to spin on the cores
+    with warnings.catch_warnings(action="ignore"):
+        import paddle
+        import paddle.distributed.fleet
+        import paddle.inference
+    warnings.filterwarnings("ignore", module="paddle")
+    return paddle
 
 
 def export(model: Any, folder: Path) -> Path:

@@ -20,9 +20,8 @@ from helpers.models import GPT2, draft_folder, load_config
 
 def kv_bytes_per_token(config: Any, bytes_per_value: float) -> float:
     """One key and one value for every KV head of every layer."""
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    return 2 * config.num_hidden_layers * kv_heads * head_dim * bytes_per_value
+    return 2 * config.num_hidden_layers * kv_heads * head_size(config) * bytes_per_value
 
 
 def head_size(config: Any) -> int:
@@ -32,10 +31,9 @@ def head_size(config: Any) -> int:
 def dtype_of(spec: Spec, device: str) -> torch.dtype:
     if spec.float_type:
         return DTYPES[spec.float_type]
-    # A CPU's 8-bit kernels work in fp32 between their products.
-    return (
-        torch.float32 if spec.kind.cpu_only or (device, spec.quantization) == ("cpu", "int8") else default_dtype(device)
-    )
+    if spec.kind.cpu_only or (device, spec.quantization) == ("cpu", "int8"):  # between products, those kernels use fp32
+        return torch.float32
+    return default_dtype(device)
 
 
 @dataclass(frozen=True)

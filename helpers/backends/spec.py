@@ -37,31 +37,32 @@ KINDS = {
 class Spec:
     text: str  # as typed
     name: str
+    kind: Kind
     options: frozenset[str]
     ranks: int = 0  # N of +tpN
 
     @classmethod
-    def parse(cls, text: str) -> "Spec":
+    def parse(cls, text: str, kinds: dict[str, Kind] = KINDS, noun: str = "engine") -> "Spec":
         name, *options = (part.strip() for part in text.lower().split("+"))
-        if name not in KINDS:
-            raise CourseError(f"There is no engine '{name}': choose from {', '.join(KINDS)}.")
+        if name not in kinds:
+            raise CourseError(f"There is no {noun} '{name}': choose from {', '.join(kinds)}.")
         degrees = {int(option[2:]) for option in options if re.fullmatch("tp[1-9][0-9]?", option)}
         if len(degrees) > 1:
             raise CourseError(f"'{text}' names two numbers of ranks: keep one.")
         options = [re.sub("^tp[1-9][0-9]?$", "tpN", option) for option in options]
-        known = list(dict.fromkeys(option for group in KINDS[name].choices for option in group))
+        known = list(dict.fromkeys(option for group in kinds[name].choices for option in group))
         for option in options:
             if option not in known:
                 raise CourseError(f"{name} has no option '+{option}': choose from +{', +'.join(known)}.")
-        for group in KINDS[name].choices:
+        for group in kinds[name].choices:
             if len(clash := [option for option in group if option in options]) > 1:
                 raise CourseError(f"+{clash[0]} and +{clash[1]} exclude each other: keep one in '{text}'.")
-        options += filter(None, [KINDS[name].always])
-        return cls(text.strip(), name, frozenset(options), max(degrees, default=0))
+        options += filter(None, [kinds[name].always])
+        return cls(text.strip(), name, kinds[name], frozenset(options), max(degrees, default=0))
 
     @property
-    def kind(self) -> Kind:
-        return KINDS[self.name]
+    def runs_apart(self) -> bool:
+        return bool(self.kind.vendor_module or self.ranks)
 
     @property
     def float_type(self) -> str | None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from helpers.backends import Model
 from helpers.backends.hf import load_hf_model
+from helpers.backends.protocol import Request
 from helpers.backends.sizes import Sizes
 from helpers.backends.spec import Spec
 from helpers.errors import CourseError
@@ -35,6 +36,13 @@ def logit_gaps(logits: Tensor, tokens: Tensor) -> Tensor:
     return logits.amax(dim=-1) - logits.gather(-1, tokens[:, None])[:, 0]
 
 
+def nucleus_gaps(logits: Tensor, tokens: Tensor, temperature: float, top_p: float) -> Tensor:
+    """The same for sampled tokens: how far each is below the least likely token that top-p allows."""
+    ranked = logits.sort(descending=True).values
+    last = ((ranked / temperature).softmax(-1).cumsum(-1)[:, :-1] < top_p).sum(-1, keepdim=True)
+    return (ranked.gather(-1, last) - logits.gather(-1, tokens[:, None]))[:, 0].clamp(min=0)
+
+
 def evaluation_tokens(model: Model) -> list[int]:
     text = (DATA / "text" / "evaluation.txt").read_text(encoding="utf-8")
     return model.tokenizer.encode(text)[: min(EVALUATION_TOKENS, model.context - 1)]
@@ -51,16 +59,19 @@ def reference_device(folder: Path) -> str:
 class Reference:
     def __init__(self, folder: Path) -> None:
         self.model = load_hf_model(folder, reference_device(folder), torch.float32)
-        self.known: dict[tuple[tuple[int, ...], tuple[int, ...]], Tensor] = {}
+        self.known: dict[tuple[Any, ...], Tensor] = {}
         self.awq_folder = ""
 
     @torch.inference_mode()
-    def gaps(self, prompt: list[int], reply: list[int]) -> Tensor:
-        key = (tuple(prompt), tuple(reply))
+    def gaps(self, request: Request, reply: list[int]) -> Tensor:
+        prompt, sampling = request.prompt, (request.temperature, request.top_p)
+        key = (tuple(prompt), tuple(reply), sampling)
         if key not in self.known:
             tokens = torch.tensor([prompt + reply], device=self.model.device)
             logits = self.model(tokens[:, :-1], logits_to_keep=len(reply), use_cache=False).logits[0, -len(reply) :]
-            self.known[key] = logit_gaps(logits, tokens[0, len(prompt) :]).cpu()
+            chosen = tokens[0, len(prompt) :]
+            gaps = nucleus_gaps(logits, chosen, *sampling) if request.temperature else logit_gaps(logits, chosen)
+            self.known[key] = gaps.cpu()
         return self.known[key]
 
     def perplexity(self, tokens: list[int]) -> float:
@@ -68,12 +79,12 @@ class Reference:
             batch = torch.tensor([tokens], device=self.model.device)
             return math.exp(self.model(batch, labels=batch, use_cache=False).loss.item())
 
-    def sampled_gaps(self, prompts: list[list[int]], replies: list[list[int]]) -> Tensor:
-        stride = math.ceil(len(prompts) / CHECKED_REQUESTS)
-        return torch.cat([self.gaps(*pair) for pair in zip(prompts[::stride], replies[::stride], strict=True)])
+    def spread_gaps(self, requests: list[Request], replies: list[list[int]]) -> Tensor:
+        stride = math.ceil(len(requests) / CHECKED_REQUESTS)
+        return torch.cat([self.gaps(*pair) for pair in zip(requests[::stride], replies[::stride], strict=True)])
 
     @torch.no_grad()
-    def judge_rounded(self, awq_folder: str, prompts: list[list[int]], replies: list[list[int]]) -> dict[str, Any]:
+    def judge_rounded(self, awq_folder: str, requests: list[Request], replies: list[list[int]]) -> dict[str, Any]:
         """Replaces this reference's weights with that checkpoint's, so it comes after every other use."""
         if awq_folder != self.awq_folder:
             checkpoint = Checkpoint(Path(awq_folder), self.model.device, torch.float32)
@@ -84,7 +95,7 @@ class Reference:
                     parts = (name.removesuffix("weight") + part for part in ("qweight", "scales", "qzeros"))
                     weight.copy_(restore_groups(*from_awq(*map(checkpoint.stored, parts))))
             self.awq_folder, self.known = awq_folder, {}
-        gap = self.sampled_gaps(prompts, replies).mean().item()
+        gap = self.spread_gaps(requests, replies).mean().item()
         return {
             "passed": gap <= ROUNDED_MEAN_MARGIN,
             "rule": "rounded_gap",
@@ -92,8 +103,8 @@ class Reference:
             "rounded_gap": gap,
         }
 
-    def judge(self, prompts: list[list[int]], replies: list[list[int]], dtype: str, lossy: bool) -> dict[str, Any]:
-        gaps = self.sampled_gaps(prompts, replies)
+    def judge(self, requests: list[Request], replies: list[list[int]], dtype: str, lossy: bool) -> dict[str, Any]:
+        gaps = self.spread_gaps(requests, replies)
         worst, mean = gaps.max().item(), gaps.mean().item()
         margin = LOSSY_MEAN_MARGIN if lossy else MARGINS[dtype]
         return {

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, cast
 
 import pandas as pd
+import torch
 
 from helpers.backends import LoadedEngine, Model, runnable
 from helpers.backends.encoders import ENCODER_ONLY
@@ -29,7 +30,7 @@ from helpers.measure.turns import take_turns
 from helpers.measure.workloads import ENCODER_SIZES, UserPrompts, Workload, check_name, make_workload
 from helpers.models import is_random
 
-DECODE_WORKLOADS = ("chat", "edit")  # compared by decode rate; the rest by tokens_per_s
+DECODE_WORKLOADS = ("chat", "sampled", "edit")  # compared by decode rate; the rest by tokens_per_s
 WORKING_BYTES = {"cuda": 2.5e9, "mps": 0.5e9, "cpu": 0.3e9}  # per engine, beyond weights and cache
 
 
@@ -43,6 +44,7 @@ class Entrant:
     load_s: float = 0.0
     details: Details = field(default_factory=lambda: Details(""))
     perplexity: float | None = None
+    peak_bytes: int = 0
     warm_ups: list[Pass] = field(default_factory=list)
     passes: list[list[Pass]] = field(default_factory=list)
 
@@ -128,6 +130,10 @@ def _run_heat(
     rounds: int,
     say: Callable[[str], object],
 ) -> None:
+    # PyTorch counts a card's memory for the whole process, so the peak is an engine's own only when it runs alone.
+    counted = len(heat) == 1 and default_device() == "cuda" and not heat[0].spec.runs_apart
+    if counted:
+        torch.cuda.reset_peak_memory_stats()
     with ExitStack() as loaded:
         engines = []
         for entrant in heat:
@@ -144,6 +150,8 @@ def _run_heat(
             for entrant, (warm_up, *passes) in zip(heat, take_turns(rivals, rounds, say), strict=True):
                 entrant.warm_ups.append(warm_up)
                 entrant.passes.append(passes)
+    if counted:
+        heat[0].peak_bytes = torch.cuda.max_memory_reserved()
 
 
 def _report(entrants: list[Entrant], model: Model, workloads: list[Workload], bandwidth: float) -> list[dict[str, Any]]:
@@ -152,7 +160,7 @@ def _report(entrants: list[Entrant], model: Model, workloads: list[Workload], ba
     reference_perplexity = reference.perplexity(evaluation_tokens(model)) if lossy else None
     for index, workload in enumerate(workloads):
         metric = "decode_tokens_per_s" if workload.name in DECODE_WORKLOADS else "tokens_per_s"
-        prompts = [request.prompt for request in workload.requests]
+        requests = workload.requests
         baseline = [getattr(timed, metric) for timed in entrants[0].passes[index]]
         for entrant in entrants:
             passes, details = entrant.passes[index], entrant.details
@@ -163,11 +171,11 @@ def _report(entrants: list[Entrant], model: Model, workloads: list[Workload], ba
             }
             medians = {name: None if None in values else statistics.median(values) for name, values in samples.items()}
             replies = passes[-1].replies
-            agreement = reference.judge(prompts, replies, details.dtype, lossy=entrant.perplexity is not None)
+            agreement = reference.judge(requests, replies, details.dtype, lossy=entrant.perplexity is not None)
             if entrant.perplexity is not None:
                 agreement |= {"perplexity": entrant.perplexity, "reference_perplexity": reference_perplexity}
             if details.awq_folder:
-                rounded.append((agreement, details.awq_folder, prompts, replies))
+                rounded.append((agreement, details.awq_folder, requests, replies))
             characters = sum(len(decode(model.tokenizer, reply)) for reply in replies)
             run.append(
                 {
@@ -176,9 +184,9 @@ def _report(entrants: list[Entrant], model: Model, workloads: list[Workload], ba
                     "workload": workload.name,
                     "size": workload.size,
                     "dtype": details.dtype,
-                    "requests": len(prompts),
+                    "requests": len(requests),
                     "concurrency": workload.capacity.requests,
-                    "prompt_tokens": sum(map(len, prompts)),
+                    "prompt_tokens": sum(len(request.prompt) for request in requests),
                     "new_tokens": sum(map(len, replies)),
                     **medians,
                     "characters_per_s": None
@@ -191,6 +199,7 @@ def _report(entrants: list[Entrant], model: Model, workloads: list[Workload], ba
                     "bandwidth_gb_s": bandwidth / 1e9,
                     "weights_gb": entrant.sizes.weights / 1e9,
                     "memory_gb": entrant.sizes.memory(workload.capacity) / 1e9,
+                    **({"peak_gb": entrant.peak_bytes / 1e9} if entrant.peak_bytes else {}),
                     "agreement": agreement,
                     "load_s": entrant.load_s,
                     "convert_s": details.convert_s,

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from helpers.backends import Model
@@ -21,6 +21,7 @@ CORRECT = "Copy this text exactly, correcting any spelling mistakes.\n\n"
 # (requests, prompt tokens, reply tokens) at full size, then at the lessons' size
 SIZES = {
     "chat": ((1, 128, 256), (1, 64, 32)),
+    "sampled": ((1, 128, 256), (1, 64, 32)),
     "batch": ((32, 128, 256), (8, 64, 16)),
     "long": ((1, 4096, 128), (1, 512, 16)),
     "mixed": ((24, 160, 128), (12, 96, 48)),  # the longest of each
@@ -36,6 +37,7 @@ ENCODER_SIZES = {
     "albert-ragged": ((16, 5, 128), (8, 5, 64)),
     "albert-ragged-256": ((256, 5, 128), (32, 5, 64)),
 }
+TEMPERATURE, TOP_P = 0.8, 0.95  # of `sampled`, which is `chat` in every other way
 MIXED_GAP_S = 0.01  # mean time between arrivals
 
 
@@ -114,6 +116,8 @@ def _named(name: str, model: Model, quick: bool) -> Workload:
     requests = [
         Request(prompt_of_length(model, prompt_tokens, index, instruction), reply_tokens) for index in range(count)
     ]
+    if name == "sampled":
+        requests = [replace(request, temperature=TEMPERATURE, top_p=TOP_P) for request in requests]
     return Workload(name, size, requests, count if name == "batch" else 1)
 
 

@@ -88,18 +88,12 @@ def encoder_spec(text: str) -> Spec:
     """The engine's spec, or the reason why this machine cannot run it."""
     from helpers.availability import why_missing
 
-    name, *options = (part.strip() for part in text.lower().split("+"))
-    if name not in ENCODERS:
-        raise CourseError(f"There is no encoder engine '{name}': choose from {', '.join(ENCODERS)}.")
-    choices = ENCODERS[name].choices
-    if sum(any(option in group for option in options) for group in choices) < len(options):
-        known = "; ".join(" or ".join(f"+{option}" for option in group) for group in choices)
-        raise CourseError(f"'{text}' has an unknown or clashing option: the encoder {name} takes {known}.")
-    if name in ("openvino", "turbo") and (reason := why_missing(name)):
-        raise CourseError(f"{name} {reason}.")
-    return Spec(text.strip(), name, frozenset(options))
+    spec = Spec.parse(text, ENCODERS, "encoder engine")
+    if spec.name in ("openvino", "turbo") and (reason := why_missing(spec.name)):
+        raise CourseError(f"{spec.name} {reason}.")
+    return spec
 
 
 def start_encoder(spec: Spec, model: EncoderModel, device: str) -> Encoder:
-    module, _, adapter = ENCODERS[spec.name].adapter.partition(":")
+    module, _, adapter = spec.kind.adapter.partition(":")
     return getattr(import_module(f"{__name__}.{module}"), adapter)(spec, model, device)

@@ -11,7 +11,7 @@ Eighths = tuple[int, ...]
 
 @inlined
 def exp(x: float) -> float:
-    """Right to five digits, with x held between -87 and 87. The C library's cannot be computed for a whole vector at once."""
+    """Right to five digits, with x held between -87 and 87. The C library's takes one number at a time."""
     x = float32(min(max(x, float32(-87)), float32(87)))
     power = np.rint(x * float32(1 / np.log(2)))
     rest, series = x - power * float32(np.log(2)), float32(1)
