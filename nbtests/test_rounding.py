@@ -64,7 +64,8 @@ def test_a_width_that_does_not_divide_is_refused(save_model):
 @pytest.mark.parametrize("layer", [PackedLinear, CpuQuantizedLinear])
 @pytest.mark.parametrize("count", [1, 5, 40])
 @pytest.mark.parametrize(("bits", "group", "outputs"), [(8, 0, 19), (4, 64, 48), (4, 128, 80)])
-def test_quantized_layers_multiply_by_the_restored_matrix(layer, count, bits, group, outputs):
+def test_quantized_layers_multiply_by_the_restored_matrix(layer, count, bits, group, outputs, monkeypatch):
+    monkeypatch.setattr(rounding, "SLAB", 1000)
     torch.manual_seed(0)
     x, weight, bias = torch.randn(1, count, 384), torch.randn(outputs, 384), torch.randn(outputs)
     rounded = rounding.round_rows(weight) if bits == 8 else rounding.round_to_groups(weight, 4, group)

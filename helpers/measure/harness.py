@@ -144,6 +144,7 @@ def _run_heat(
             entrant.load_s = time.perf_counter() - started - entrant.details.convert_s
             if entrant.spec.quantization:
                 entrant.perplexity = math.exp(cast(LossyEngine, engine.engine).loss(evaluation_tokens(model)))
+                release_memory()
             engines.append(engine)
         for workload in workloads:
             rivals = [(f"{each.spec.text} on {workload.name}", partial(time_pass, each, workload)) for each in engines]

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from helpers.mini.rounding import Rounded, restore_groups
+from helpers.mini.rounding import Rounded, restore_groups, slabs
 
 FEW_ROWS = 32  # past this, widening an 8-bit matrix once beats widening it for every few rows
 SPAN = 64  # columns that are packed together; every group is a whole number of spans
@@ -36,14 +36,18 @@ class PackedLinear(nn.Module):
         super().__init__()
         codes, scales, zeros = rounded
         self.bits, self.group = bits, codes.shape[1] // scales.shape[1]
-        self.register_buffer("weight", pack_words(codes, bits))
+        self.register_buffer("weight", torch.cat([pack_words(slab, bits) for (slab,) in slabs(codes)]))
         # A group's scale and zero as two fp16 in one int32, so that one load fetches both.
         self.register_buffer("levels", torch.stack([scales.half(), zeros.half()], dim=-1).view(torch.int32)[..., 0])
         self.register_buffer("bias", bias)
 
     def forward(self, x: Tensor) -> Tensor:
         scales, zeros = self.levels[..., None].view(torch.float16).unbind(-1)
-        return F.linear(x, restore_groups(unpack_words(self.weight, self.bits), scales, zeros).to(x.dtype), self.bias)
+        pieces = [
+            F.linear(x, restore_groups(unpack_words(words, self.bits), *levels).to(x.dtype))
+            for words, *levels in slabs(self.weight, scales, zeros)
+        ]
+        return torch.cat(pieces, dim=-1) if self.bias is None else torch.cat(pieces, dim=-1) + self.bias
 
 
 class CpuQuantizedLinear(nn.Module):

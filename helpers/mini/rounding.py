@@ -1,12 +1,21 @@
 """Round weights to fewer bits, and pack them as checkpoints store them."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # which of eight columns each 4-bit slot holds, lowest bits first
 FP8_MAX = 448.0
+SLAB = 2**22  # weights
 
 Rounded = tuple[Tensor, Tensor, Tensor]  # codes, scales and zeros
+
+
+def slabs(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """A matrix and its companions, some rows at a time. Widening a whole one would take more memory than it saves."""
+    rows = max(1, SLAB // tensors[0].shape[1])
+    return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
 
 
 def round_to_groups(weight: Tensor, bits: int = 4, group: int = 128) -> Rounded:

@@ -12,7 +12,7 @@ from helpers.mini.config import Config, UnsupportedModel
 from helpers.mini.cpu import X86, CpuNorm, cpu_linear
 from helpers.mini.model import Block, Decoder, HeadNorm, Linear, Norm
 from helpers.mini.quantized import SPAN, CpuQuantizedLinear, PackedLinear
-from helpers.mini.rounding import Rounded, from_awq, round_rows
+from helpers.mini.rounding import Rounded, from_awq, round_rows, slabs
 
 
 def shard_files(folder: Path) -> list[Path]:
@@ -45,8 +45,7 @@ class Checkpoint:
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> nn.Module:
         if self.int8:
-            slabs = zip(*map(round_rows, weight.split(4096)), strict=True)  # in slabs, to bound the fp32 copies
-            codes, scales, zeros = map(torch.cat, slabs)
+            codes, scales, zeros = map(torch.cat, zip(*(round_rows(slab) for (slab,) in slabs(weight)), strict=True))
             return self.quantized((codes, scales, zeros), 8, bias)
         return (cpu_linear if self.for_cpu else Linear)(weight, bias)
 
