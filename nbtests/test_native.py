@@ -52,6 +52,12 @@ def test_an_input_of_zeros_gives_the_bias():
     assert torch.equal(TiledLinear(rounding.round_rows(torch.randn(32, 64)), bias)(torch.zeros(1, 64))[0], bias)
 
 
+@pytest.mark.parametrize("width", [60, 128])
+def test_an_input_of_another_width_is_refused(width):
+    with pytest.raises(ValueError, match="takes 64 inputs"):
+        TiledLinear(rounding.round_rows(torch.randn(32, 64)))(torch.zeros(1, width))
+
+
 def test_exp():
     points = np.linspace(-87, 87, 2001, dtype=np.float32)
     np.testing.assert_allclose(list(map(exp, points)), np.exp(points.astype(float)), rtol=1e-5)

@@ -17,6 +17,7 @@ def exp(x: float) -> float:
     rest, series = x - power * float32(np.log(2)), float32(1)
     for term in range(6, 0, -1):
         series = float32(1) + series * rest * float32(1 / term)
+    # e^x is e^rest * 2^power, and a float's power of two is the field that starts at bit 23.
     return series * np.int32((np.int32(power) + 127) << 23).view(np.float32)
 
 
@@ -82,7 +83,7 @@ def attend(
         own = seen[len(seen) * split // splits : len(seen) * (split + 1) // splits]
         q, part = qkv[token, :heads].reshape(kv_heads, -1, size), parts[token, split].reshape(kv_heads, -1, size)
         _attend_part(q, keys, values, own, part, softmaxes[token, split].reshape(kv_heads, -1, 2), eighths)
-    mixed = np.zeros((count, heads, size), np.float32)
+    mixed = np.zeros((count, heads, size), np.float32)  # the parts, merged as in lesson 06
     for token in range(count):
         for head in range(heads):
             bests, totals = softmaxes[token, :, head, 0], softmaxes[token, :, head, 1]

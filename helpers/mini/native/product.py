@@ -20,6 +20,7 @@ def round_input(x: np.ndarray, codes: np.ndarray) -> float:
     bits = x.view(np.int32)  # without their signs, floats rank as their bits do, and integers compare in vectors
     for at in range(len(x)):
         largest, total = max(largest, np.int32(bits[at] & 0x7FFFFFFF)), total + abs(x[at])
+    # Weights stay under 128, so the codes' sizes may add up to 2^31 / 128, less what rounding can add to each.
     scale = float32(max(np.int32(largest).view(np.float32) / 32000, total / (2**31 / 128 - len(x)), 1e-30))
     for at in range(len(x)):
         codes[at] = np.rint(x[at] / scale)
@@ -69,6 +70,8 @@ class TiledLinear(nn.Module):
         return tuple(getattr(self, part).numpy() for part in self.PARTS)
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.shape[-1] != (inputs := 2 * self.weight.shape[1]):  # compiled code would read past the end
+            raise ValueError(f"This layer takes {inputs} inputs, and was given {x.shape[-1]}.")
         share_threads()
         y = project(x.reshape(-1, x.shape[-1]).float().contiguous().numpy(), *self.arrays())
         return torch.from_numpy(y)[:, : self.outputs].to(x.dtype).unflatten(0, x.shape[:-1])

@@ -1,4 +1,10 @@
-"""The innermost loop, spelled out in vectors. Left to itself, the compiler multiplies in 32 bits, which is slower."""
+"""The innermost loop, written as the compiler's own instructions, so that its sums stay in vector registers:
+
+for pair in range(inputs // 2):
+    for row in range(first, first + tokens):
+        for lane in range(TILE):  # all at once
+            sums[row, tile * TILE + lane] += tiles[tile, pair, lane] @ codes[row, 2 * pair : 2 * pair + 2]
+"""
 
 from typing import Any
 
