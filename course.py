@@ -6,7 +6,6 @@ Standard library only, and old syntax, so that any Python 3 gets as far as the m
 import hashlib
 import os
 import platform
-import re
 import shutil
 import signal
 import subprocess
@@ -52,8 +51,9 @@ def check_bundle() -> None:
     label = WHEELS / "made-for.txt"
     if not label.exists():
         sys.exit("This bundle is incomplete: finish it with `tps bundle`, or copy all of it again.")
-    made_for, here = label.read_text(), f"Python {sysconfig.get_python_version()} on {sysconfig.get_platform()}"
-    if re.sub(r"-[\d.]+-", "-", made_for) != re.sub(r"-[\d.]+-", "-", here):  # any version of macOS will do
+    here = f"Python {sysconfig.get_python_version()} on {platform.system()} {platform.machine()}"
+    made_for = label.read_text()
+    if made_for != here:
         sys.exit(f"This bundle is for {made_for}, and this is {here}: use that Python, or a bundle made for this one.")
 
 

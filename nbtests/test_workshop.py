@@ -1,5 +1,6 @@
 import csv
 import json
+import platform
 import re
 import subprocess
 import sys
@@ -182,8 +183,8 @@ def test_a_bundle_never_overwrites_and_says_which_python_it_is_for(tps, tmp_path
     (tmp_path / "wheels").mkdir()
     command = [sys.executable, tmp_path / "course.py"]
     assert "incomplete" in subprocess.run(command, capture_output=True, text=True).stderr
-    version, system = sysconfig.get_python_version(), sysconfig.get_platform()
-    for other in (f"3.4 on {system}", f"{version} on vms", f"{version} on {system.rpartition('-')[0]}-vax"):
+    version, system, machine = sysconfig.get_python_version(), platform.system(), platform.machine()
+    for other in (f"3.4 on {system} {machine}", f"{version} on VMS {machine}", f"{version} on {system} vax"):
         (tmp_path / "wheels" / "made-for.txt").write_text(f"Python {other}")
         assert f"is for Python {other}" in subprocess.run(command, capture_output=True, text=True).stderr
 

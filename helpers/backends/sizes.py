@@ -20,8 +20,9 @@ from helpers.models import GPT2, draft_folder, load_config
 
 def kv_bytes_per_token(config: Any, bytes_per_value: float) -> float:
     """One key and one value for every KV head of every layer."""
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    return 2 * config.num_hidden_layers * kv_heads * head_size(config) * bytes_per_value
+    return 2 * config.num_hidden_layers * kv_heads * head_dim * bytes_per_value
 
 
 def head_size(config: Any) -> int:

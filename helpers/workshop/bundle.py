@@ -1,5 +1,6 @@
 """A copy of the course with its wheels and models, which `python course.py` installs with no network."""
 
+import platform
 import re
 import shutil
 import subprocess
@@ -75,6 +76,7 @@ def make_bundle(target: Path) -> None:
         and download(wheels, "hatchling", "editables")  # they install the course itself
     ):
         raise CourseError("A download failed for the reason above: run this again to finish the bundle.")
-    finished.write_text(made_for := f"Python {sysconfig.get_python_version()} on {sysconfig.get_platform()}")
+    made_for = f"Python {sysconfig.get_python_version()} on {platform.system()} {platform.machine()}"
+    finished.write_text(made_for)
     size = sum(path.stat().st_size for path in target.rglob("*") if path.is_file())
     print(f"{target} holds {size / 1e9:.1f} GB, for {made_for}. In a copy of it, run `python course.py`.")
