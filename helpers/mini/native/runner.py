@@ -58,9 +58,8 @@ class NativeRunner(EagerRunner):
     def __init__(self, model: Decoder, blocks: int, seats: int = 32) -> None:
         self.weights, self.embedding = weights_of(model), model.embedding.numpy()
         super().__init__(model, blocks, seats)
-        self.start(
-            [Chunk(Sequence([], 1, reply=[0], table=[0]), 0, 1)]
-        )  # compile now, and not in the middle of a reply
+        # Compile now, and not in the middle of a reply.
+        self.start([Chunk(Sequence([], 1, reply=[0], table=[0]), 0, 1)])
 
     def start(self, chunks: list[Chunk]) -> Tokens:
         """All in NumPy: reading the weights empties the caches, and after that each call of PyTorch's is slow."""
