@@ -147,6 +147,7 @@ class Details:
     precision: str = ""  # which of the check's margins it needs, if not those of `dtype`: see `agreement.MARGINS`
     rounded_folder: str = ""  # the quantized checkpoint that it runs, if it runs one
     int8_rows: bool = False  # whether it rounds the float matrices that remain as `mini.rounding.round_rows` does
+    fp8_rows: bool = False  # whether all of those but the output head are rounded by `round_rows_to_fp8` instead
     step_ms: dict[str, float] = field(default_factory=dict)  # by tokens in the step, if it speculates
     parts: dict[str, str] = field(default_factory=dict)  # for each part of `mine`: "yours", "mini" or "not run"
 

@@ -73,6 +73,15 @@ def prepare_mine(specs: Iterable[Any]) -> None:
     check_edited_parts(name for name in PARTS if STAGE_OF[name] <= stage)
 
 
+def prepared(engine: str) -> Any:
+    """The engine's spec. For `mine`, any file that was edited since its last check is checked first."""
+    from engines.adapters import runnable  # only now, since a check must set up Triton before anything imports it
+
+    spec = runnable(engine)
+    prepare_mine([spec])
+    return spec
+
+
 def _check_in_child(name: str, source: bytes) -> tuple[str, str | None]:
     """What the part printed, and what is wrong with it, if anything."""
     endless = "look for a loop that never ends"

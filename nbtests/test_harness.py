@@ -166,3 +166,18 @@ def test_every_recorded_file_is_one_checked_run():
     for recorded in runs:
         assert len({result["run"] for result in recorded}) == 1
         assert all(result["agreement"]["passed"] for result in recorded)
+
+
+def test_a_shape_is_so_many_different_requests_sent_at_once(tiny):
+    workload = make_workload(" 40x70x9", tiny, quick=True)
+    assert len({tuple(request.prompt) for request in workload.requests}) == workload.concurrency == 40
+    assert {(len(request.prompt), request.max_new_tokens) for request in workload.requests} == {(70, 9)}
+
+
+@pytest.mark.parametrize(
+    ("shape", "words"),
+    [("0x64x8", "no workload"), ("8x64", "no workload"), ("257x64x8", "at most 256"), ("1x999999999x1", "context")],
+)
+def test_an_impossible_shape_is_refused(tiny, shape, words):
+    with pytest.raises(CourseError, match=words):
+        make_workload(shape, tiny, quick=False)

@@ -21,12 +21,14 @@ from engines.mini.async_scheduler import AsyncScheduler
 from engines.mini.blocks import BLOCK
 from engines.mini.config import Config
 from engines.mini.gpu.attention import AttentionMetadata, attend, tile_queries
+from engines.mini.gpu.dequantize import dequantize_matrix
 from engines.mini.gpu.elementwise import fused_rms_norm, fused_swiglu
-from engines.mini.gpu.matmul import project
-from engines.mini.gpu.packed import PackedLinear
+from engines.mini.gpu.matmul import matmul
+from engines.mini.gpu.packed import Fp8Linear, PackedLinear
+from engines.mini.gpu.residual import ResidualStream
 from engines.mini.gpu.runner import GraphRunner
 from engines.mini.model import HeadNorm, Linear, RMSNorm
-from engines.mini.rounding import dequantize, round_rows, round_to_groups
+from engines.mini.rounding import dequantize, round_rows, round_rows_to_fp8, round_to_groups
 from engines.mini.sampling import SamplingParams
 from engines.mini.sequence import Sequence
 from engines.mini.speculation.loop import SpeculativeScheduler
@@ -76,33 +78,86 @@ def test_the_checker_names_faults_that_the_interpreter_forgives(name, text, repl
     assert words in (part_exercise(name).fault(attempt) or "it passed")
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("count", [1, 3, 37, 70])
-@pytest.mark.parametrize("extras", ["", "norm bias gated", "bias residual"])
-@pytest.mark.parametrize(
-    ("bits", "group", "inputs"), [(16, 0, 75), (16, 0, 2200), (8, 0, 1216), (4, 64, 192), (4, 128, 4224)]
-)
-def test_projections(dtype, count, extras, bits, group, inputs):
-    torch.manual_seed(inputs + count)
-    outputs = 22
-    x, weight, bias, gain, residual = (
-        torch.randn(shape).to(DEVICE, dtype)
-        for shape in [(count, inputs), (outputs, inputs), outputs, inputs, (count, outputs)]
-    )
-    weight, bias = weight / inputs**0.5, bias if "bias" in extras else None
-    linear = Linear(weight, bias)
-    if bits < 16:
-        rounded = round_rows(weight) if bits == 8 else round_to_groups(weight, 4, group)
-        linear, weight = PackedLinear(rounded, bits, bias), dequantize(*rounded)
+INTERPRETED_CASES = {
+    *(("floats", 75, count, dtype) for count in (1, 3, 37) for dtype in TOLERANCES),
+    ("floats", 2200, 1, torch.float32),
+    ("int8", 576, 3, torch.float16),
+    ("int8", 576, 1, torch.float16),
+    ("int4/64", 64, 1, torch.float16),
+    ("int4/256", 256, 1, torch.float32),
+    ("int4/64", 64, 130, torch.float16),
+    ("int4/128", 640, 3, torch.float32),
+    ("int4/256", 256, 37, torch.float16),
+    ("fp8", 80, 3, torch.float16),
+}
 
-    expected = F.rms_norm(x.float(), [inputs], gain.float(), 0.1) if "norm" in extras else x.float()
-    expected = expected @ weight.float().T + (0 if bias is None else bias)
-    expected = F.silu(expected[:, :11]) * expected[:, 11:] if "gated" in extras else expected
-    expected = expected + residual if "residual" in extras else expected
-    norm = RMSNorm(gain, 0.1) if "norm" in extras else None
-    assert_near(
-        project(x, linear, norm, residual if "residual" in extras else None, "gated" in extras), expected, dtype
+
+def random_linear(kind, outputs, inputs, dtype, biased):
+    """A layer, and the fp32 function that it stands for."""
+    weight = (torch.randn(outputs, inputs) / inputs**0.5).to(DEVICE, dtype)
+    bias = torch.randn(outputs).to(DEVICE, dtype) if biased else None
+    linear = Linear(weight, bias)
+    if kind == "fp8":
+        values, scales = round_rows_to_fp8(weight)
+        linear, weight = Fp8Linear(values, scales, bias), values.float() * scales[:, None]
+    elif kind != "floats":
+        rounded = round_rows(weight) if kind == "int8" else round_to_groups(weight, 4, int(kind.removeprefix("int4/")))
+        linear, weight = PackedLinear(rounded, 8 if kind == "int8" else 4, bias), dequantize(*rounded)
+    return linear, lambda x: x @ weight.float().T + (bias.float() if biased else 0)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("count", [1, 3, 37, 130, 520])
+@pytest.mark.parametrize(
+    ("kind", "width", "ffn", "biased"),
+    [
+        ("floats", 75, 11, True),
+        ("floats", 2200, 8, False),
+        ("int8", 576, 64, True),
+        ("int4/64", 64, 64, False),
+        ("int4/128", 640, 128, True),
+        ("int4/256", 256, 256, False),
+        ("fp8", 80, 48, True),
+    ],
+)
+def test_the_residual_stream_through_an_ffn_and_a_projection(dtype, count, kind, width, ffn, biased):
+    rounds_tokens = kind == "fp8" and count > 64
+    if kind == "fp8" and (dtype != (torch.bfloat16 if GPU else torch.float16) or (rounds_tokens and not GPU)):
+        pytest.skip("fp8 goes with bf16, and its own arithmetic needs a GPU")
+    if not GPU and (kind, width, count, dtype) not in INTERPRETED_CASES:
+        pytest.skip("the interpreter is slow, so it takes one case for each path")
+    torch.manual_seed(width + count)
+    x, gain = torch.randn(count, width).to(DEVICE, dtype), torch.randn(width).to(DEVICE, dtype)
+    sizes = [(2 * ffn, width), (width, ffn), (48 if kind == "fp8" else 22, width)]
+    (gate_up, exact_gate_up), (down, exact_down), (last, exact_last) = (
+        random_linear(kind, *size, dtype, biased) for size in sizes
     )
+    gate, up = exact_gate_up(F.rms_norm(x.float(), [width], gain.float(), 0.1)).chunk(2, -1)
+    added = x + exact_down(F.silu(gate) * up)
+    expected = exact_last(F.rms_norm(added, [width], gain.float(), 0.1))
+
+    stream, norm = ResidualStream(x.clone()), RMSNorm(gain, 0.1)
+    stream.add(down, stream.project_gated(norm, gate_up))
+    answers = [stream.total(), stream.project(norm, last).sum(0), stream.project(norm, last, split=False)[0], stream.x]
+    for answer, exact in zip(answers, [added, expected, expected, added], strict=True):
+        if rounds_tokens:  # fp8 keeps three bits after the first, so each input is off by 2.6% on average
+            assert (answer - exact).norm() < 0.06 * exact.norm()
+        else:
+            assert_near(answer.to(dtype), exact, dtype)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_every_code_and_zero_point_is_dequantized_exactly(bits, dtype):
+    codes = ((torch.arange(16)[:, None] * 7 + torch.arange(256)) % 2**bits).to(DEVICE, torch.uint8)
+    zeros = (torch.arange(32).view(16, 2) % 16 if bits == 4 else torch.full((16, 1), 128)).to(DEVICE, torch.uint8)
+    rounded = (codes, torch.full_like(zeros, 0.25, dtype=torch.float32), zeros)
+    linear, expected = PackedLinear(rounded, bits), dequantize(*rounded)
+    assert torch.equal(dequantize_matrix(linear, dtype).float(), expected)
+    one_hot = torch.eye(256).to(DEVICE, dtype)
+    assert torch.equal(matmul(one_hot, linear).sum(0).T, expected)
+    for column in (0, 9, 31, 130, 255):  # a single token takes another kernel
+        assert torch.equal(matmul(one_hot[[column]], linear)[0, 0].float(), expected[:, column])
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
@@ -144,7 +199,9 @@ def test_attention_over_scattered_blocks(dtype, steps, heads, kv_heads, size, wi
     )
     rope = [torch.cat(pair, -1).to(DEVICE, dtype) for pair in [(turns.real, turns.real), (-turns.imag, turns.imag)]]
     norm = HeadNorm(gain.to(DEVICE), 0.01) if normed else None
-    answer = attend(torch.cat(inputs).flatten(1).to(DEVICE), *cache.to(DEVICE), rope, norm, layout, config, window)
+    qkv = torch.cat(inputs).flatten(1).to(DEVICE)
+    parts = torch.stack([qkv.float() - 3, torch.ones_like(qkv), 2 * torch.ones_like(qkv)]) if normed else qkv[None]
+    answer = attend(parts, *cache.to(DEVICE), rope, norm, layout, config, window)
     assert_near(answer.cpu(), torch.cat(expected), dtype)
 
 
@@ -155,6 +212,8 @@ def test_the_graph_runner_gives_hugging_faces_tokens(save_model, layout, setting
         GraphRunner(load_decoder(folder, DEVICE, plain=True), blocks=6, max_num_seqs=3, graphs=GPU),
         max_num_batched_tokens=24,
     )
+    if GPU:
+        scheduler.runner.warm_up()
     draw = random.Random(0)
     shared = draw.choices(range(300), k=18)
     prompts = [shared + draw.choices(range(300), k=length) for length in (9, 1, 20, 3)] + [[5]]

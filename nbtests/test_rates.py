@@ -208,11 +208,12 @@ def test_cautions_name_a_thin_percentile_and_a_slow_client(count, late, busy, wo
 
 
 @pytest.mark.parametrize("limit", [0.1, 0.3, 0.99, 1, 7.7, 150, 1e9])
-def test_the_search_closes_in_on_the_highest_rate(limit):
+@pytest.mark.parametrize("first_step", [1.2, 2])
+def test_the_search_closes_in_on_the_highest_rate(limit, first_step):
     tried = []
-    rates.search(lambda rate: (tried.append(rate), rate <= limit)[1], start=1)
+    rates.search(lambda rate: (tried.append(rate), rate <= limit)[1], start=1, lowest=0.2, first_step=first_step)
     met = max((rate for rate in tried if rate <= limit), default=None)
-    assert len(set(tried)) == len(tried) <= 12
+    assert len(set(tried)) == len(tried) <= 13
     assert met is None if limit < 0.25 else min(limit / 1.1, 1000) <= met <= limit
 
 

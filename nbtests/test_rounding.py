@@ -14,7 +14,9 @@ from engines.mini.calibrate import awq_factors
 from engines.mini.cpu.int8 import Int8Linear
 from engines.mini.cpu.layers import CpuInt4Linear
 from engines.mini.gpu.packed import PackedLinear
+from engines.mini.weights import Fp8Checkpoint, assemble
 from engines.models import CPU_MODEL, Model
+from engines.protocol import Details
 from helpers.measure.agreement import evaluation_tokens
 from helpers.measure.reference import Reference
 
@@ -117,3 +119,13 @@ def test_quality_on_real_weights():
     with load_engine("mini+fp32+int8", CPU_MODEL) as int8, load_engine("mini+fp32+int4", CPU_MODEL) as int4:
         assert perplexity(int8) == pytest.approx(exact, rel=0.01)
         assert perplexity(int4) - exact < 0.6 * (plain - exact)
+
+
+def test_the_checks_reference_takes_on_the_weights_of_minis_fp8(tiny):
+    model = assemble(tiny.folder, Fp8Checkpoint(tiny.folder, "cpu", torch.float32, int8=True, plain=True))
+    reference, tokens = Reference(tiny.folder), list(range(5, 25))
+    hidden = model(torch.tensor([tokens]), torch.arange(20)[None], StaticCache(model, padding=[0], capacity=20))
+    logprobs = model.logits(hidden[:, -4:])[0].log_softmax(-1)
+    assert (logprobs - reference.logprobs(tokens[:17], [*tokens[17:], 0])).abs().max() > 0.1
+    reference.round_like(Details("fp32", int8_rows=True, fp8_rows=True))
+    assert (logprobs - reference.logprobs(tokens[:17], [*tokens[17:], 0])).abs().max() < 0.01

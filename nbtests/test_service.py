@@ -184,6 +184,22 @@ def test_any_grouping_interval_and_stop_strings_give_the_text_of_a_plain_search(
         assert [piece.finish for piece in got] == [None] * (len(got) - 1) + [finish]
 
 
+def test_a_pause_holds_back_the_middle_of_a_stream_and_never_its_first_or_last_text(tiny, monkeypatch):
+    now, got = [0.0], []
+    monkeypatch.setattr("engines.service.reply.time", SimpleNamespace(perf_counter=lambda: now[0]))
+    tokens = tiny.tokenizer.encode("abcdefgh")
+    reply = Reply(Request([1], len(tokens)), tiny.tokenizer, got.append, pause=lambda: 2.5)
+    for token in tokens:
+        reply.job.add([token])
+        now[0] += 1
+    assert [piece.text for piece in got] == ["a", "bcd", "efg", "h"]
+
+
+@pytest.mark.parametrize(("streams", "pause"), [(1, 0), (8, 0), (250, 0.1)])
+def test_only_many_streams_are_paused(streams, pause):
+    assert Worker.pause(SimpleNamespace(running=[None] * streams)) == pause
+
+
 @pytest.mark.parametrize("name", ["mini+fp32", "hf+fp32"])
 def test_32_clients_at_once_each_get_hugging_faces_reply(tiny, name):
     reference = AutoModelForCausalLM.from_pretrained(tiny.folder, dtype=torch.float32)

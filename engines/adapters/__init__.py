@@ -26,7 +26,7 @@ class LoadedEngine:
         self.capacity = capacity
         self.sizes = Sizes.of(spec, model.folder, self.device)
         needed = self.sizes.memory(capacity)
-        if 2 * needed > machine.free_memory(self.device):
+        if 2 * needed > machine.free_memory(self.device):  # collecting garbage is slow, so only when memory is tight
             machine.release_memory()
         if needed > (free := machine.free_memory(self.device)):
             raise CourseError(

@@ -16,6 +16,7 @@ from engines.mine.install import install, replace_everywhere
 from engines.mine.parts import BATCHING, FUSED_KERNELS, FUSED_WEIGHTS, PARTS, STAGE_OF, last_stage
 from engines.mini.config import Config
 from engines.mini.generate import generate
+from engines.mini.gpu.packed import PackedLinear
 from engines.mini.gpu.support import why_no_kernels
 from engines.mini.model import Decoder, RMSNorm, rms_norm, swiglu
 from engines.mini.sampling import choose
@@ -62,6 +63,7 @@ class StagedCheckpoint(Checkpoint):
 
 def use_triton_kernels() -> None:
     from engines.mini.gpu.elementwise import fused_rms_norm, fused_swiglu
+    from engines.mini.gpu.matmul import matmul
 
     def norm_of_rows(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return fused_rms_norm(x.flatten(0, -2).contiguous(), weight, eps).view(x.shape)
@@ -69,6 +71,10 @@ def use_triton_kernels() -> None:
     def swiglu_of_rows(gate_up: Tensor) -> Tensor:
         return fused_swiglu(gate_up.flatten(0, -2).contiguous()).unflatten(0, gate_up.shape[:-1])
 
+    def packed_matmul(linear: PackedLinear, x: Tensor) -> Tensor:
+        return matmul(x.flatten(0, -2).contiguous(), linear, split=False)[0].unflatten(0, x.shape[:-1])
+
+    PackedLinear.forward = packed_matmul  # type: ignore[assignment]  # a GPU's 8-bit layers are always mini's
     replace_everywhere(rms_norm, norm_of_rows)
     replace_everywhere(swiglu, swiglu_of_rows)
 

@@ -26,7 +26,7 @@ from engines.mini.speculation.drafters import DraftModel, Lookup, ReDrafter
 from engines.mini.speculation.head import load_head
 from engines.mini.speculation.loop import Drafter
 from engines.mini.speculation.policy import SpeculationPolicy
-from engines.mini.weights import load_decoder
+from engines.mini.weights import Fp8Checkpoint, assemble, load_decoder
 from engines.models import draft_folder, load_config
 from engines.paths import DATA
 from engines.process.ranks import Team
@@ -41,6 +41,12 @@ def precision_of(model: Decoder) -> str:
     if "CpuInt4Linear" in layers or ("Int8Linear" in layers and NATIVE_BF16):
         return "bf16"
     return "fp16" if hasattr(model.head, "tiles") and model.embedding.dtype == torch.float32 else ""
+
+
+def warm_up(runner: EagerRunner) -> EagerRunner:
+    if runner.cache.is_cuda and hasattr(runner, "warm_up"):
+        runner.warm_up()
+    return runner
 
 
 class Mini:
@@ -66,6 +72,7 @@ class Mini:
         if self.team:
             self.team.lead_or_follow(self.runner, "allocate", "clear", "run", "move")
             self.runner.allocate(self.runner.blocks)  # only rank 0 knows the load
+        warm_up(self.runner)
         self.speculation: tuple[Drafter, SpeculationPolicy] | None = None
         if spec.drafter:
             policy = SpeculationPolicy.measured(self.runner)
@@ -75,9 +82,10 @@ class Mini:
             convert_s=convert_s,
             note=note,
             shows_logits=True,
-            precision=precision_of(model),
+            precision="fp8" if spec.quantization == "fp8" else precision_of(model),
             rounded_folder=str(stored) if int4 else "",
             int8_rows=spec.quantization is not None,
+            fp8_rows=spec.quantization == "fp8",
             step_ms=policy.costs.milliseconds if spec.drafter else {},
         )
 
@@ -85,6 +93,8 @@ class Mini:
         device = default_device()
         if self.team:
             return load_shard(folder, self.team.rank, spec.ranks, device, dtype_of(spec, device))
+        if spec.quantization == "fp8":
+            return assemble(folder, Fp8Checkpoint(folder, device, torch.bfloat16, int8=True))
         return load_decoder(folder, device, dtype_of(spec, device), int8=spec.quantization is not None)
 
     def _drafter(self, spec: Spec, folder: Path, target: EagerRunner) -> Drafter:
@@ -93,7 +103,7 @@ class Mini:
             # Draft tokens need not be exact, so the draft model takes 16 bits even beside an fp32 target.
             dtype = torch.bfloat16 if like.is_cpu and not spec.quantization else like.dtype
             draft = load_decoder(draft_folder(folder), like.device.type, dtype, int8=spec.quantization is not None)
-            return DraftModel(self.make_runner(draft, target.blocks), target)
+            return DraftModel(warm_up(self.make_runner(draft, target.blocks)), target)
         if spec.drafter == "redrafter":
             return ReDrafter(load_head(Path(os.environ.get("TPS_HEAD") or SHIPPED_HEAD), folder).to(like.device))
         return Lookup()

@@ -35,6 +35,12 @@ def nvidia_gpu() -> str | None:
     return None if has_nvidia_gpu() else "needs an NVIDIA GPU"
 
 
+def fp8_tensor_cores() -> str | None:
+    if default_device() == "cuda" and has_nvidia_gpu() and torch.cuda.get_device_capability() >= (8, 9):
+        return None
+    return "needs an NVIDIA GPU with fp8 arithmetic, such as an RTX 40 or an H100: use +int8"
+
+
 def cpp_compiler() -> str | None:
     if " " in torch.__file__ and default_device() == "cpu":  # PyTorch does not quote it for the linker
         return "fails when PyTorch's path has a space in it: install the course in a folder with none"

@@ -15,7 +15,7 @@ from engines.process.ranks import why_no_ranks
 FLOATS = ("fp32", "bf16", "fp16")
 DRAFTERS = ("ngram", "draft", "redrafter")
 QUANTIZATIONS = ("fp8", "awq", "int8", "int4")
-NOT_SHARDED = (("tpN", "int8"), ("tpN", "int4"), ("tpN", "kernels"))
+NOT_SHARDED = (("tpN", "int8"), ("tpN", "int4"), ("tpN", "fp8"), ("tpN", "kernels"))
 VENDOR_FORMATS = (("bf16", "fp16"), ("fp8", "awq"))
 SORTED = ("sorted",)  # the harness sorts the texts by length, and cuts them into batches with little padding
 Need = Callable[[], str | None]
@@ -42,8 +42,8 @@ KINDS = {
     "hf": Kind("hf:HuggingFace", (FLOATS, ("compile", "ngram", "draft")), option_needs={"compile": needs.cpp_compiler}),
     "mini": Kind(
         "mini:Mini",
-        (FLOATS, ("int8", "int4"), ("eager", "kernels"), DRAFTERS, *NOT_SHARDED),
-        option_needs={"tpN": why_no_ranks},
+        (FLOATS, ("int8", "int4", "fp8"), ("fp8", "fp16", "fp32"), ("eager", "kernels"), DRAFTERS, *NOT_SHARDED),
+        option_needs={"tpN": why_no_ranks, "fp8": needs.fp8_tensor_cores},
         refuse=refusals.mini,
         paged=True,
     ),

@@ -52,10 +52,12 @@ class EngineProcess:
                     running |= new
                 if not running:
                     return
-                if message := self.child.poll(POLL_S):
+                for heard in range(len(running)):  # a step sends one message for each job
+                    if not (message := self.child.poll(0 if heard else POLL_S)):
+                        break
                     _deliver(*_checked(message), running)
                     last_heard = time.monotonic()
-                elif time.monotonic() - last_heard > self.step_timeout:
+                if time.monotonic() - last_heard > self.step_timeout:
                     raise self.child.give_up(self.step_timeout)
                 if ended := [number for number, job in running.items() if job.done]:
                     self.child.send(("cancel", ended))

@@ -67,7 +67,8 @@ class Sizes:
         group = stored.get("group_size") or (int4_group(config) if spec.quantization == "int4" else 128)
         float_bytes = dtype_of(spec, device).itemsize
         matrix_bytes = matrix_bits(spec.quantization, group) / 8 if spec.quantization else float_bytes
-        head_bytes = 1 if spec.quantization in ("int8", "int4") else float_bytes  # vendors leave it in floats
+        rounds_head = spec.quantization in ("int8", "int4") or (spec.name, spec.quantization) == ("mini", "fp8")
+        head_bytes = 1 if rounds_head else float_bytes  # vendors leave it in floats
         devices = spec.ranks if spec.ranks and (device == "cuda" or is_rank()) else 1  # these sizes are for one of them
 
         counts = _count_parameters(folder, config)

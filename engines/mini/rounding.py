@@ -51,6 +51,13 @@ def round_rows(weight: Tensor) -> Quantized:
     return unsigned, scales[:, None], torch.full_like(scales[:, None], 128, dtype=torch.uint8)
 
 
+def round_rows_to_fp8(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """fp8 values [out, in] and fp32 scales [out], with weight ≈ value * its row's scale."""
+    weight = weight.float()
+    scales = weight.abs().amax(dim=1).clamp(min=1e-12) / FP8_MAX
+    return (weight / scales[:, None]).to(torch.float8_e4m3fn), scales
+
+
 def dequantize(codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
     groups = codes.float().unflatten(1, (scales.shape[1], -1))
     return ((groups - zeros[..., None]) * scales[..., None]).flatten(1)

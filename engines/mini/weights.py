@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from engines.mini.config import Config
 from engines.mini.cpu.layers import X86, CpuInt4Linear, CpuRMSNorm, cpu_linear
 from engines.mini.errors import UnsupportedModel
-from engines.mini.gpu.packed import SPAN, PackedLinear
+from engines.mini.gpu.packed import SPAN, Fp8Linear, PackedLinear
 from engines.mini.model import Block, Decoder, HeadNorm, Linear, RMSNorm
-from engines.mini.rounding import Quantized, from_awq, round_rows, slabs
+from engines.mini.rounding import Quantized, from_awq, round_rows, round_rows_to_fp8, slabs
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -122,6 +122,20 @@ class Checkpoint:
 
         bias = joined("bias").to(self.dtype) if biased else None
         return self.quantized(from_awq(joined("qweight"), joined("scales"), joined("qzeros")), 4, bias)
+
+
+class Fp8Checkpoint(Checkpoint):
+    """Rounds the layers' matrices to fp8. The output head multiplies few tokens, so it gets int8, which is finer."""
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> nn.Module:
+        outputs, inputs = weight.shape
+        if inputs % 16 or outputs % 16:
+            raise UnsupportedModel(f"mini cannot hold a matrix of {outputs} x {inputs} in fp8: use floats.")
+        values, scales = map(torch.cat, zip(*(round_rows_to_fp8(slab) for (slab,) in slabs(weight)), strict=True))
+        return Fp8Linear(values, scales, bias)
+
+    def head(self, weight: Tensor) -> nn.Module:
+        return super().linear(weight)
 
 
 def fuse_projections(checkpoint: Checkpoint, projections: list[str], biased: bool) -> tuple[Tensor, Tensor | None]:

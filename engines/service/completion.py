@@ -13,10 +13,11 @@ from typing import Any
 from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 
-from engines.models import Model, public_name
+from engines.models import public_name
 from engines.protocol import Logprobs, Request
 from engines.service.reply import Piece, Reply
 from engines.service.settings import Settings
+from engines.service.worker import Worker
 
 Numbered = tuple[int, Piece]  # a piece, after the index of the choice that it belongs to
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
@@ -59,8 +60,9 @@ class Completion:
     CHUNK: str
 
     def __init__(
-        self, settings: Settings, requests: list[Request], model: Model, mailbox: Mailbox, interval: int
+        self, settings: Settings, requests: list[Request], worker: Worker, mailbox: Mailbox, interval: int
     ) -> None:
+        model = worker.engine.model
         self.settings = settings
         self.tokenizer = model.tokenizer
         self.pieces: asyncio.Queue[Numbered] = asyncio.Queue()
@@ -69,7 +71,7 @@ class Completion:
         post = partial(mailbox.post, asyncio.get_running_loop(), self.pieces)
         interval = interval if settings.stream else requests[0].max_new_tokens
         self.replies = [
-            Reply(request, model.tokenizer, partial(post, index), settings.stop, interval)
+            Reply(request, model.tokenizer, partial(post, index), settings.stop, interval, worker.pause)
             for index, request in enumerate(requests)
         ]
         self.tokens_sent = [0] * len(requests)

@@ -1,6 +1,7 @@
 """One reply in flight: tokens come in from the engine, and pieces of text go out."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,8 @@ class Piece:
 class Reply:
     """`deliver` gets the first text at once, more every `interval` tokens, and exactly one last piece.
 
-    It is called on the engine's thread, so it must not block.
+    It is called on the engine's thread, so it must not block. After each piece, `pause` gives the seconds during which
+    new text is held back, to go out with a later token.
     """
 
     def __init__(
@@ -30,12 +32,15 @@ class Reply:
         deliver: Callable[[Piece], object],
         stops: Sequence[str] = (),
         interval: int = 1,
+        pause: Callable[[], float] = lambda: 0.0,
     ) -> None:
         self.job = Job(request, self._add)
         self.stream = TextStream(tokenizer)
         self.deliver, self.stops, self.interval = deliver, stops, interval
         self.sent = self.unsent = ""
         self.tokens, self.next_send = 0, 1
+        self.pause = pause
+        self.paused_until = 0.0
         self.ended = False
         self.finish = ""
         self.lock = threading.RLock()  # any thread may end a reply while the engine adds to it
@@ -64,8 +69,10 @@ class Reply:
                     self.end("stop" if model_ended else "length", text=self.unsent)
                 if self.ended:
                     return
-            if self.tokens >= self.next_send and (length := safe_length(self.unsent, self.stops)):
+            is_due = self.tokens >= self.next_send and time.perf_counter() >= self.paused_until
+            if is_due and (length := safe_length(self.unsent, self.stops)):
                 text, self.unsent = self.unsent[:length], self.unsent[length:]
                 self.sent += text
                 self.next_send = self.tokens + self.interval
+                self.paused_until = time.perf_counter() + self.pause()
                 self.deliver(Piece(text, self.tokens))

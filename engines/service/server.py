@@ -93,7 +93,7 @@ def make_app(worker: Worker, tokenizing: Executor, interval: int = 1) -> FastAPI
             # On the event loop, a long prompt would hold up the chunks of every open stream.
             loop = asyncio.get_running_loop()
             requests = await loop.run_in_executor(tokenizing, settings.requests, worker.engine, worker.max_length)
-            completion = answering(settings, requests, worker.engine.model, mailbox, interval)
+            completion = answering(settings, requests, worker, mailbox, interval)
             worker.submit(*completion.replies)
         except QueueFull as error:
             raise HTTPException(429, str(error), {"Retry-After": "1"}) from error

@@ -16,6 +16,9 @@ from engines.protocol import DEFAULT_BATCH, MAX_BATCH, Capacity, Job
 from engines.service.reply import Reply
 
 MAX_WAITING = 64
+# Sending a chunk takes about 0.1 ms of Python's time, which the engine and the new requests need too.
+MAX_CHUNKS_PER_S = 2500
+FEW_STREAMS = 8  # so few are never held back
 POLL_S = 0.05  # how soon an idle thread notices that it should stop
 STOPPING = "The service is stopping: ask again once it has restarted."
 Outcome = TypeVar("Outcome")
@@ -95,6 +98,11 @@ class Worker:
                 self.close()
                 raise
             return feeding.result()
+
+    def pause(self) -> float:
+        """The least time between two chunks of one stream. It keeps all streams together under MAX_CHUNKS_PER_S."""
+        streams = len(self.running)
+        return streams / MAX_CHUNKS_PER_S if streams > FEW_STREAMS else 0.0
 
     def why_unhealthy(self) -> str | None:
         """Why no request could be answered. A full queue is no such reason, because it passes."""

@@ -26,7 +26,6 @@ from helpers.cli.shared import (
     Rounds,
     count_option,
     follow_rank_zero,
-    prepared,
     print_and_save,
     reason,
 )
@@ -131,6 +130,7 @@ def generate(
     from engines.mini.text import decode
     from engines.models import Model
     from engines.protocol import Capacity
+    from helpers.parts import prepared
 
     follow_rank_zero(engine, model)
     with contextlib.redirect_stdout(sys.stderr):
@@ -147,7 +147,7 @@ def generate(
 def bench(
     engine: EngineName,
     workload: Annotated[
-        str, Option(help="Any of chat, sampled, batch, long, mixed, essays, edit, albert-short and albert-ragged.")
+        str, Option(help="chat, sampled, batch, long, mixed, essays, edit, albert-ragged, or a shape like 8x300x200.")
     ] = "",
     prompts: Annotated[Path | None, Option(metavar="FILE", help="Your own prompts, in place of a workload.")] = None,
     model: ModelName = None,

@@ -22,7 +22,6 @@ from helpers.cli.shared import (
     count_option,
     follow_rank_zero,
     number,
-    prepared,
     print_and_save,
 )
 
@@ -41,6 +40,7 @@ def serve(
     from engines.models import Model
     from engines.service.server import listening, open_port
     from engines.service.worker import Worker, capacity_for
+    from helpers.parts import prepared
 
     follow_rank_zero(engine, model)
     spec = prepared(engine)
@@ -116,7 +116,8 @@ def load(
             )
     finally:
         if curve:  # a long test that is interrupted keeps the rates that it has finished
-            print_and_save(json.dumps(curve) if as_json else rate_views.rate_report(curve), curve, folder / "rates")
+            report = json.dumps(curve) if as_json else rate_views.rate_report(curve)
+            print_and_save(report, curve, folder / rates.FOLDER)
 
 
 def load_in_bursts(
@@ -130,6 +131,7 @@ def load_in_bursts(
     as_json: bool,
 ) -> None:
     from helpers.measure.load import FOLDER, curve_capacity, curve_table, load_curve
+    from helpers.parts import prepared
 
     follow_rank_zero(engine, model)
     prepared(engine)

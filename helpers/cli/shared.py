@@ -50,16 +50,6 @@ def print_and_save(table: str, run: Any, folder: Path | None) -> None:
             raise CourseError(f"These results were not saved ({reason(error)}): try another --output.") from error
 
 
-def prepared(engine: str) -> Any:
-    """The engine's spec. For `mine`, any file that was edited since its last check is checked first."""
-    from engines.adapters import runnable
-    from helpers.parts import prepare_mine
-
-    spec = runnable(engine)
-    prepare_mine([spec])
-    return spec
-
-
 def follow_rank_zero(engines: str, model: str | None) -> None:
     """Under torchrun, rank 0 carries out the command. The others only run their slices of the model, and exit."""
     from engines.adapters.registry import Spec

@@ -43,6 +43,7 @@ MARGINS = {
 SAMPLING_MARGIN = 4.5  # standard deviations; a right sampler goes past it about once in 100,000 checks
 WINDOW = 8  # errors are averaged over this many tokens, so that a long reply cannot dilute a fault at its start
 CHECKED_REQUESTS = 32  # a whole batch, so that every lane of a kernel is seen
+DESCRIBED_REQUESTS = 8
 EVALUATION_TOKENS = 1024
 
 
@@ -120,7 +121,9 @@ def sampling_deviation(reference: Reference, jobs: list[Job]) -> float:
 
 
 def describe(reference: Reference, evidence: Evidence) -> dict[str, Any]:
-    return _summary([token_gaps(reference.logprobs(job.request.prompt, job.tokens), job) for job in evidence.replies])
+    """The token gaps of the first few replies. They are for information, and no verdict rests on them."""
+    replies = evidence.replies[:DESCRIBED_REQUESTS]
+    return _summary([token_gaps(reference.logprobs(job.request.prompt, job.tokens), job) for job in replies])
 
 
 def judge(reference: Reference, evidence: Evidence, details: Details) -> dict[str, Any]:

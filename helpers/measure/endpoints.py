@@ -10,7 +10,7 @@ from importlib.metadata import version
 from typing import Any
 from urllib.parse import urlsplit
 
-from engines.adapters import LoadedEngine, runnable
+from engines.adapters import LoadedEngine
 from engines.errors import CourseError
 from engines.mini.text import encode_prompt
 from engines.models import Model
@@ -20,7 +20,7 @@ from engines.service.server import listening, open_port
 from engines.service.worker import Worker, capacity_for
 from helpers.measure import clients, results
 from helpers.measure.traffic import Traffic, tagged
-from helpers.parts import prepare_mine
+from helpers.parts import prepared
 
 TIMEOUT_S = 120  # of silence from a server, before a request counts as failed
 Outcomes = tuple[list[dict[str, Any]], float]  # what `clients.main` sends back
@@ -116,8 +116,7 @@ def open_endpoint(
         return
     with ExitStack() as stack:
         if isinstance(target, str):
-            spec = runnable(target)
-            prepare_mine([spec])
+            spec = prepared(target)
             chosen = Model(model)
             capacity = capacity_for(spec, chosen, longest_request(traffic, chosen), concurrency)
             target = stack.enter_context(LoadedEngine(spec, chosen, capacity))

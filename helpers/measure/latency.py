@@ -72,11 +72,16 @@ def values_needed(rank: float) -> int:
     return math.ceil(round(100 * VALUES_BEYOND / (100 - rank), 6))
 
 
-def summary(timings: list[Timing]) -> dict[str, Any]:
-    answered = [timing for timing in timings if not timing["error"]]
+def duration(timings: list[Timing]) -> float:
+    """Seconds from the first arrival to the last reply."""
     seconds = max(timing["arrival_s"] + timing["latency_ms"] / 1000 for timing in timings)
     # N arrivals have only N - 1 gaps between them, which would make a short test seem faster than its rate.
-    seconds = max(seconds, timings[-1]["arrival_s"] * len(timings) / max(len(timings) - 1, 1))
+    return max(seconds, timings[-1]["arrival_s"] * len(timings) / max(len(timings) - 1, 1))
+
+
+def summary(timings: list[Timing]) -> dict[str, Any]:
+    answered = [timing for timing in timings if not timing["error"]]
+    seconds = duration(timings)
     figures: dict[str, Any] = {
         "requests": len(timings),
         "errors": len(timings) - len(answered),
@@ -111,7 +116,7 @@ def verdict(timings: list[Timing], slo: SLO) -> dict[str, Any]:
         good = [timing for timing in good if (timing[name] or 0) <= limit]
     if not keeps_up(answered):
         missed.append("growing queue")
-    return {"goodput": len(good) / summary(timings)["seconds"], "missed": missed}
+    return {"goodput": len(good) / duration(timings), "missed": missed}
 
 
 def keeps_up(answered: list[Timing]) -> bool:

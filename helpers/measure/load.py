@@ -15,7 +15,6 @@ from engines.display import status_line
 from engines.errors import CourseError
 from engines.mini.text import decode, encode_prompt
 from engines.models import Model
-from engines.paths import DATA, results_folder
 from engines.protocol import MAX_BATCH, Capacity, Request
 from engines.service.server import listening, open_port
 from engines.service.worker import Worker
@@ -128,11 +127,9 @@ def _point(alone: list[Pass], over_http: list[Pass]) -> results.Result:
 
 def read_curves(source: str = results.RECORDED) -> list[list[results.Result]]:
     """The newest saved curve of each engine, model, size and device: "recorded", or the learner's ("measured here")."""
-    folder = (DATA / "results" if source == results.RECORDED else results_folder()) / FOLDER
-    curves = [results.read(path, StoredPoint, "load_format", LOAD_FORMAT) for path in folder.glob("*.json")]
-    curves.sort(key=lambda curve: curve[0]["date"])
+    curves = results.read_curves(source, FOLDER, StoredPoint, "load_format", LOAD_FORMAT)
     newest = {tuple(curve[0][name] for name in ("device", "engine", "model", "size")): curve for curve in curves}
-    return [[point | {"source": source} for point in curve] for curve in newest.values()]
+    return list(newest.values())
 
 
 def curve_table(curve: list[results.Result]) -> pd.DataFrame:

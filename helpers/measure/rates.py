@@ -9,7 +9,6 @@ from typing import Any
 from engines.adapters import LoadedEngine
 from engines.display import status_line
 from engines.errors import CourseError
-from engines.paths import DATA, results_folder
 from helpers.measure import latency, results
 from helpers.measure.endpoints import TIMEOUT_S, Local, Remote, open_endpoint
 from helpers.measure.latency import SLO
@@ -57,10 +56,19 @@ def rate_curve(
     curve = [] if found is None else found
     with status_line() as say, open_endpoint(target, traffic, model, timeout, concurrency) as endpoint:
         say("Warming up")
-        warm = _warm_up(endpoint, traffic, repeats=3 if rates is None else 1)
-        alone_s = warm[-1]["latency_ms"] / 1000
+        on_gpu = False
+        burst_size = 2
+        if isinstance(endpoint, Local):
+            chats = [body["messages"] for body in traffic.bodies(3)]
+            require_same_text(endpoint, chats, min(traffic.max_new_tokens, 16))
+            on_gpu = endpoint.worker.engine.device == "cuda"
+            if on_gpu:  # each new size of batch is slow once, and a full batch passes through all of them
+                burst_size = endpoint.worker.capacity.requests
+        burst = _burst(endpoint, traffic, burst_size)
+        alone = [_burst(endpoint, traffic, 1)[0] for _ in range(3 if rates is None else 1)]
+        alone_s = alone[-1]["latency_ms"] / 1000
         if rates is None:
-            _refuse_hopeless(warm[-3:], slo)
+            _refuse_hopeless(alone, slo)
 
         def meets_slo(rate: float) -> bool:
             count = min(max(requests, round(rate * (20 * alone_s if seconds is None else seconds))), MAX_REQUESTS)
@@ -70,30 +78,36 @@ def rate_curve(
             curve.sort(key=lambda point: point["rate"])
             return not point["missed"]
 
+        start = 0.5 / alone_s
+        if on_gpu:  # the answer is far above one request per latency, and somewhat below the burst's rate
+            start = max(start, 0.7 * len(burst) / max(timing["latency_ms"] / 1000 for timing in burst))
         if rates is None:
-            search(meets_slo, start=min(0.5 / alone_s, HIGHEST_RATE))
+            idle = min(0.5 / alone_s, HIGHEST_RATE) / 4.5  # a lower rate could not do better
+            search(meets_slo, min(start, HIGHEST_RATE), lowest=idle, first_step=1.2 if on_gpu else 2)
         for rate in sorted(set(rates or [])):
             if not meets_slo(float(rate)) and until_missed:
                 break
     return curve
 
 
-def search(meets_slo: Callable[[float], bool], start: float) -> None:
-    """Double the rate until it misses, or halve it until it does not, and then close in on the boundary."""
+def search(meets_slo: Callable[[float], bool], start: float, lowest: float, first_step: float = 2) -> None:
+    """Raise the rate until it misses, or lower it until it does not, and then close in on the boundary."""
     met, missed = 0.0, math.inf
     rate = start
-    while missed > PRECISION * met and start / 4.5 < rate <= HIGHEST_RATE:  # far below the start, a server is idle
+    step = first_step
+    while missed > PRECISION * met and lowest < rate <= HIGHEST_RATE:
         rate = float(f"{rate:.3g}")
         if meets_slo(rate):
             met = rate
         else:
             missed = rate
         if missed == math.inf:
-            rate = 2 * met
+            rate = met * step
         elif not met:
-            rate = missed / 2
+            rate = missed / step
         else:
             rate = math.sqrt(met * missed)
+        step = min(step * step, 2)
 
 
 def best_point(curve: list[Result]) -> Result | None:
@@ -119,23 +133,14 @@ def _is_rate(rate: object) -> bool:
     return isinstance(rate, numbers.Real) and LOWEST_RATE <= float(rate) <= HIGHEST_RATE
 
 
-def _warm_up(endpoint: Local | Remote, traffic: Traffic, repeats: int) -> list[latency.Timing]:
-    """Return the timings of the requests that were answered. The last `repeats` had the server to themselves."""
-    if isinstance(endpoint, Local):
-        require_same_text(endpoint, [body["messages"] for body in traffic.bodies(3)], min(traffic.max_new_tokens, 16))
-    bursts = [2] + [1] * repeats
-    if isinstance(endpoint, Local) and endpoint.worker.engine.device == "cuda":
-        # The first batch of each size is slow, because its CUDA graph is captured then.
-        bursts = [2**power for power in range(endpoint.worker.capacity.requests.bit_length())] + bursts
-    timings = []
-    for count in bursts:
-        outcomes, _ = endpoint.send(traffic.bodies(count), [index / 500 for index in range(count)])
-        if all(outcome["error"] for outcome in outcomes):
-            error = outcomes[0]["error"]
-            advice = "add --allow-eos" if "ignore_eos" in error else "check the server, its URL and the key"
-            raise CourseError(f"The first request failed ({error}): {advice}.")
-        timings += [latency.timing_of(outcome, outcome["due"]) for outcome in outcomes if not outcome["error"]]
-    return timings
+def _burst(endpoint: Local | Remote, traffic: Traffic, count: int) -> list[latency.Timing]:
+    """Send so many requests almost at once, and return the timings of those that were answered."""
+    outcomes, _ = endpoint.send(traffic.bodies(count), [index / 500 for index in range(count)])
+    if all(outcome["error"] for outcome in outcomes):
+        error = outcomes[0]["error"]
+        advice = "add --allow-eos" if "ignore_eos" in error else "check the server, its URL and the key"
+        raise CourseError(f"The first request failed ({error}): {advice}.")
+    return [latency.timing_of(outcome, outcome["due"]) for outcome in outcomes if not outcome["error"]]
 
 
 def _refuse_hopeless(alone: list[latency.Timing], slo: SLO) -> None:
@@ -165,7 +170,4 @@ def _point(endpoint: Local | Remote, traffic: Traffic, slo: SLO, rate: float, co
 
 def read_rate_curves(source: str = results.RECORDED) -> list[list[Result]]:
     """Every saved curve, the oldest first: "recorded", or the learner's ("measured here")."""
-    folder = (DATA / "results" if source == results.RECORDED else results_folder()) / FOLDER
-    curves = [results.read(path, StoredRate, "rate_format", RATE_FORMAT) for path in folder.glob("*.json")]
-    curves.sort(key=lambda curve: curve[0]["date"])
-    return [[point | {"source": source} for point in curve] for curve in curves]
+    return results.read_curves(source, FOLDER, StoredRate, "rate_format", RATE_FORMAT)

@@ -13,7 +13,7 @@ from engines.adapters.registry import Spec
 from engines.adapters.sizes import Sizes
 from engines.errors import CourseError
 from engines.machine import DTYPES, default_device, free_memory
-from engines.mini.rounding import dequantize, from_awq, round_rows
+from engines.mini.rounding import dequantize, from_awq, round_rows, round_rows_to_fp8
 from engines.mini.weights import Checkpoint
 from engines.protocol import TOP_LOGPROBS, Details
 
@@ -32,7 +32,7 @@ class Reference:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.model = load_hf_model(folder, reference_device(folder), torch.float32).requires_grad_(False)
-        self.rounded_as: tuple[Any, ...] = ("", False)
+        self.rounded_as: tuple[Any, ...] = ("", False, False)
 
     @torch.inference_mode()
     def logprobs(self, prompt: list[int], reply: list[int], dtype: torch.dtype = torch.float32) -> Tensor:
@@ -74,7 +74,7 @@ class Reference:
 
     def round_like(self, details: Details) -> None:
         """Replace the weights with a quantized engine's, dequantized. There is no way back to the original ones."""
-        wanted = (details.rounded_folder, details.int8_rows and details.dtype)
+        wanted = (details.rounded_folder, details.int8_rows and details.dtype, details.fp8_rows)
         if wanted == self.rounded_as:
             return
         checkpoint = Checkpoint(Path(details.rounded_folder or self.folder), self.model.device)
@@ -91,6 +91,9 @@ class Reference:
             if stem + "weight_scale_inv" in checkpoint.file_of:  # fp8 has one scale for each square block
                 scales = checkpoint.read(stem + "weight_scale_inv")
                 weight *= torch.kron(scales, scales.new_ones([len(weight) // len(scales)] * 2))
+            elif details.fp8_rows and name.endswith("_proj.weight"):
+                values, scales = round_rows_to_fp8(weight.to(DTYPES[details.dtype]))
+                weight.copy_(values.float() * scales[:, None])
             elif details.int8_rows and name.endswith(("_proj.weight", "lm_head.weight")):
                 weight.copy_(dequantize(*round_rows(weight.to(DTYPES[details.dtype]))))
         self.rounded_as = wanted

@@ -184,6 +184,14 @@ def _size(result: Result) -> str:
     return f"{result['requests']} prompts, {result['concurrency']} at once, {result['new_tokens']} tokens out in all"
 
 
+def read_curves(source: str, subfolder: str, shape: type[Stored], format_key: str, version: int) -> list[list[Result]]:
+    """The files of one kind of load test, the oldest first."""
+    folder = (DATA / "results" if source == RECORDED else results_folder()) / subfolder
+    curves = [read(path, shape, format_key, version) for path in folder.glob("*.json")]
+    curves.sort(key=lambda curve: curve[0]["date"])
+    return [[point | {"source": source} for point in curve] for curve in curves]
+
+
 def load_results(source: str | None = None, **wanted: str | list[str]) -> pd.DataFrame:
     """The newest result of each engine in each setting: the learner's ("measured here"), "recorded", or both.
 

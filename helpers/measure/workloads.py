@@ -4,10 +4,12 @@ import itertools
 import numbers
 import os
 import random
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from engines.errors import CourseError
+from engines.mini.sequence import check_lengths
 from engines.mini.text import encode_prompt
 from engines.models import Model
 from engines.paths import DATA
@@ -39,6 +41,8 @@ ENCODER_SIZES = {
     "albert-ragged": ((16, 5, 128), (8, 5, 64)),
     "albert-ragged-256": ((256, 5, 128), (32, 5, 64)),
 }
+SHAPE = re.compile("x".join(["([1-9][0-9]{0,8})"] * 3))  # requests x tokens in x tokens out, all sent at once
+SHORTEST_PROMPT = 32  # a shorter one would be little but its chat template
 TEMPERATURE, TOP_P = 0.8, 0.95  # of `sampled`, which is `chat` in every other way
 MIXED_GAP_S = 0.01  # mean time between arrivals
 
@@ -110,12 +114,26 @@ def make_workload(wanted: str | UserPrompts, model: Model, quick: bool) -> Workl
 
 
 def check_name(name: str) -> None:
-    if name.strip() not in SIZES:
-        raise CourseError(f"There is no workload '{name}': choose from {', '.join(SIZES | ENCODER_SIZES)}.")
+    shape = SHAPE.fullmatch(name.strip())
+    if not shape and name.strip() not in SIZES:
+        raise CourseError(
+            f"There is no workload '{name}': choose from {', '.join(SIZES | ENCODER_SIZES)}, "
+            "or give requests x tokens in x tokens out, as in 8x300x200."
+        )
+    if shape and (int(shape[1]) > MAX_BATCH or int(shape[2]) < SHORTEST_PROMPT):
+        raise CourseError(
+            f"The workload {shape[0]} cannot be raced: give at most {MAX_BATCH} requests, "
+            f"and at least {SHORTEST_PROMPT} tokens in."
+        )
 
 
 def _named(name: str, model: Model, quick: bool) -> Workload:
     check_name(name)
+    if shape := SHAPE.fullmatch(name):
+        count, prompt_tokens, reply_tokens = map(int, shape.groups())
+        check_lengths(prompt_tokens, reply_tokens, model.context)
+        prompts = [prompt_of_length(model, prompt_tokens, index) for index in range(count)]
+        return Workload(name, "full", [Request(prompt, reply_tokens) for prompt in prompts], count)
     count, prompt_tokens, reply_tokens = SIZES[name][quick]
     size = "quick" if quick else "full"
     if name == "essays":

@@ -14,7 +14,10 @@ from torch import Tensor
 from engines.mini.blocks import BLOCK
 from engines.mini.config import Config
 from engines.mini.gpu.overlap import overlapping, wait_for_inputs
+from engines.mini.gpu.skinny import sum_parts
 from engines.mini.model import RMSNorm
+
+MAX_KV_SPLITS = tl.constexpr(16)
 
 
 class AttentionMetadata(NamedTuple):
@@ -26,6 +29,7 @@ class AttentionMetadata(NamedTuple):
     block_tables: Tensor  # [batch_slots, blocks]
     decode_only: bool  # whether every tile is a single token
     tree_masks: Tensor | None = None  # [T]: bit n hides the token n slots earlier, which is on another branch
+    long_context: bool = False  # whether some token attends to many keys, which are then worth splitting further
 
 
 @triton.jit
@@ -42,13 +46,14 @@ def count_bits(bits):
     return (bits + (bits >> 8)) & 0x1F
 
 
-@triton.jit(do_not_specialize=["table_width"])
+@triton.jit(do_not_specialize=["table_width", "splits"])
 def rope_and_store_kernel(
-    qkv, keys, values, qk_norm, cos, signed_sin, positions, tree_masks, batch_slots, block_tables, table_width, eps,
+    qkv, splits, queries, keys, values, qk_norm, cos, signed_sin, positions, tree_masks, batch_slots, block_tables,
+    table_width, eps,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, WIDE: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Rotates some heads of one token. Queries go back in place, and keys and values into the cache."""
+    """Rotates some heads of one token. Its keys and values go into the cache."""
     token, dims = tl.program_id(0), tl.arange(0, WIDE)[None, :]
     heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     position = tl.load(positions + token)
@@ -59,27 +64,28 @@ def rope_and_store_kernel(
     wait_for_inputs(OVERLAP)
     head_starts, partners = qkv + (token * (H + 2 * G) + heads) * D, (dims + D // 2) % D
     inside, rotates = (heads < H + 2 * G) & (dims < D), (heads < H + G) & (dims < D)
-    raw = tl.load(head_starts + dims, inside, 0)
-    own, partner = raw.to(tl.float32), tl.load(head_starts + partners, inside, 0).to(tl.float32)
+    stride = tl.num_programs(0) * (H + 2 * G) * D
+    raw = sum_parts(head_starts + dims, inside, splits, stride)
+    own, partner = raw, sum_parts(head_starts + partners, inside, splits, stride)
     if qk_norm is not None:
         shrink = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / D + eps)
         own *= shrink * tl.load(qk_norm + heads * D + dims, rotates, 0).to(tl.float32)
         partner *= shrink * tl.load(qk_norm + heads * D + partners, rotates, 0).to(tl.float32)
     rotated = own * cosine + partner * sine
-    tl.debug_barrier()  # every partner is read before any is overwritten
-    tl.store(head_starts + dims, rotated, rotates & (heads < H))
+    tl.store(queries + (token * H + heads) * D + dims, rotated, rotates & (heads < H))
     tl.store(keys + (slot * G + heads - H) * D + dims, rotated, rotates & (heads >= H))
     tl.store(values + (slot * G + heads - H - G) * D + dims, raw, inside & (heads >= H + G))
 
 
 @triton.jit(do_not_specialize=["table_width"])
 def attention_kernel(
-    qkv, keys, values, out, log_weights, positions, tree_masks, batch_slots, tiles, block_tables, table_width,
+    queries, keys, values, out, log_weights, positions, tree_masks, batch_slots, tiles, block_tables, table_width,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, WIDE: tl.constexpr, WINDOW: tl.constexpr, BLOCK: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One tile's queries, for the heads that share one KV head, over one split of the keys."""
     tile, kv_head, split = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    splits = 1 if log_weights is None else tl.num_programs(2)
     first, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
     offsets, heads = tl.arange(0, QUERIES) // (H // G), kv_head * (H // G) + tl.arange(0, QUERIES) % (H // G)
     dims, position = tl.arange(0, WIDE)[None, :], tl.load(positions + first)
@@ -93,16 +99,16 @@ def attention_kernel(
     slots = slots_of(table, begin + tl.arange(0, KEYS), begin + tl.arange(0, KEYS) < end, BLOCK)
     wait_for_inputs(OVERLAP)
     inside = (offsets < count)[:, None] & (dims < D)
-    q = tl.load(qkv + ((first + offsets) * (H + 2 * G) + heads)[:, None] * D + dims, inside, 0)
+    q = tl.load(queries + ((first + offsets) * H + heads)[:, None] * D + dims, inside, 0)
 
     # An online softmax: keep the best score so far, and rescale the sums whenever it changes.
     best, total = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
     weighted = tl.zeros([QUERIES, WIDE], tl.float32)
-    for start in range(begin, end, KEYS * SPLITS):
+    for start in range(begin, end, KEYS * splits):
         seen = start + tl.arange(0, KEYS)
         places, stored = (slots[:, None] * G + kv_head) * D + dims, (seen < end)[:, None] & (dims < D)
         k, v = tl.load(keys + places, stored, 0), tl.load(values + places, stored, 0)
-        slots = slots_of(table, seen + KEYS * SPLITS, seen + KEYS * SPLITS < end, BLOCK)
+        slots = slots_of(table, seen + KEYS * splits, seen + KEYS * splits < end, BLOCK)
         age = (position + offsets)[:, None] - seen[None, :]
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (1.4426950409 / D**0.5)  # in powers of 2
         if tree_masks is not None:
@@ -116,21 +122,21 @@ def attention_kernel(
         best = new_best
 
     total = tl.maximum(total, 1e-30)  # a split may hold no keys
-    results = ((first + offsets) * H + heads) * SPLITS + split
+    results = ((first + offsets) * H + heads) * splits + split
     tl.store(out + results[:, None] * D + dims, weighted / total[:, None], inside)
-    if SPLITS > 1:
+    if log_weights is not None:
         tl.store(log_weights + results, best + tl.log2(total), offsets < count)
 
 
-@triton.jit
-def merge_kernel(
-    parts, log_weights, out, D: tl.constexpr, WIDE: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr
-):
+@triton.jit(do_not_specialize=["splits"])
+def merge_kernel(parts, log_weights, out, splits, D: tl.constexpr, WIDE: tl.constexpr, OVERLAP: tl.constexpr):
     """One head's splits, averaged by the share of the softmax that each one holds."""
-    splits, dims = tl.program_id(0) * SPLITS + tl.arange(0, SPLITS), tl.arange(0, WIDE)
+    split_ids = tl.arange(0, MAX_KV_SPLITS)
+    results = tl.program_id(0) * splits + split_ids
+    dims = tl.arange(0, WIDE)
     wait_for_inputs(OVERLAP)
-    logs = tl.load(log_weights + splits)
-    part = tl.load(parts + splits[:, None] * D + dims[None, :], dims[None, :] < D, 0)
+    logs = tl.load(log_weights + results, split_ids < splits, float("-inf"))
+    part = tl.load(parts + results[:, None] * D + dims[None, :], (split_ids[:, None] < splits) & (dims[None, :] < D), 0)
     weights = tl.exp2(logs - tl.max(logs))
     tl.store(out + tl.program_id(0) * D + dims, tl.sum(part * weights[:, None], 0) / tl.sum(weights), dims < D)
 
@@ -140,33 +146,38 @@ def tile_queries(config: Config, decode_only: bool, itemsize: int) -> int:
     return max(triton.next_power_of_2(config.heads // config.kv_heads), 16 if decode_only or itemsize == 4 else 128)
 
 
-def decode_tiling(programs: int) -> tuple[int, int, int, int]:
-    """Splits, keys per turn, warps and stages. A few KV heads cannot fill a GPU, so Flash-Decoding splits the keys."""
-    return min(32, triton.next_power_of_2(triton.cdiv(256 if programs < 64 else 512, programs))), 64, 4, 2
+def kv_splits(programs: int, long_context: bool) -> int:
+    """A few KV heads cannot fill a GPU, so Flash-Decoding splits the keys. Merging them again costs a launch."""
+    if long_context:
+        return min(MAX_KV_SPLITS.value, triton.next_power_of_2(triton.cdiv(128 if programs < 16 else 256, programs)))
+    return 8 if programs < 32 else 1
 
 
 def attend(
     qkv: Tensor, keys: Tensor, values: Tensor, rope: tuple[Tensor, Tensor], qk_norm: RMSNorm | None,
     metadata: AttentionMetadata, config: Config, window: int | None,
 ) -> Tensor:  # fmt: skip
-    """From a layer's fused qkv [T, (H + 2G) * D] to its attention output [T, H * D]. `rope` is [positions, D] twice."""
-    count, heads, kv_heads, head_dim = len(qkv), config.heads, config.kv_heads, config.head_dim
-    positions, batch_slots, tiles, block_tables, decode_only, tree_masks = metadata
+    """From qkv's partial sums [splits, T, (H + 2G) * D] to the output [T, H * D]. `rope` is 2 x [positions, D]."""
+    count, heads, kv_heads, head_dim = qkv.shape[1], config.heads, config.kv_heads, config.head_dim
+    positions, batch_slots, tiles, block_tables, decode_only, tree_masks, long_context = metadata
     wide, options = max(16, triton.next_power_of_2(head_dim)), overlapping(qkv.device)
+    queries = keys.new_empty(count, heads * head_dim)
     rope_and_store_kernel[(count, triton.cdiv(heads + 2 * kv_heads, 8))](
-        qkv, keys, values, qk_norm and qk_norm.weight, *rope, positions, tree_masks, batch_slots, block_tables,
-        block_tables.shape[1], config.norm_eps, heads, kv_heads, head_dim, wide, 8, BLOCK, **options,
+        qkv, len(qkv), queries, keys, values, qk_norm and qk_norm.weight, *rope, positions, tree_masks, batch_slots,
+        block_tables, block_tables.shape[1], config.norm_eps, heads, kv_heads, head_dim, wide, 8, BLOCK, **options,
     )  # fmt: skip
-    splits, turn, warps, stages = decode_tiling(count * kv_heads) if decode_only else (1, 64, 8, 2)
-    out = qkv.new_empty(count, heads * head_dim)
+    splits = kv_splits(count * kv_heads, long_context) if decode_only else 1
+    keys_per_turn = (128 if decode_only else 64) // keys.itemsize
+    stages = 2 if decode_only and count * kv_heads >= 256 else 3  # with fewer stages, more programs fit in an SM
+    out = torch.empty_like(queries)
     parts = out if splits == 1 else qkv.new_empty(count, heads, splits, head_dim, dtype=torch.float32)
     log_weights = None if splits == 1 else parts.new_empty(count, heads, splits)
     attention_kernel[(len(tiles), kv_heads, splits)](
-        qkv, keys, values, parts, log_weights, positions, tree_masks, batch_slots, tiles, block_tables,
+        queries, keys, values, parts, log_weights, positions, tree_masks, batch_slots, tiles, block_tables,
         block_tables.shape[1], heads, kv_heads, head_dim, wide, window or 2**30, BLOCK,
-        tile_queries(config, decode_only, qkv.itemsize), turn * 2 // qkv.itemsize, splits,
-        num_warps=warps, num_stages=stages, **options,
+        tile_queries(config, decode_only, keys.itemsize), keys_per_turn,
+        num_warps=4 if wide <= 128 else 8, num_stages=stages, **options,
     )  # fmt: skip
     if splits > 1:
-        merge_kernel[(count * heads,)](parts, log_weights, out, head_dim, wide, splits, **options)
+        merge_kernel[(count * heads,)](parts, log_weights, out, splits, head_dim, wide, **options)
     return out

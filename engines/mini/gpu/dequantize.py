@@ -1,96 +1,75 @@
-"""Several tokens times a quantized matrix. The tensor cores want floats, so codes are unpacked on the way to them."""
+"""Turn a `PackedLinear`'s codes into floats on the GPU: a tile in registers, or the whole matrix in HBM.
+
+Converting an integer to a float is slow. But the last bit of the bf16 128, or of the fp16 1,024, is worth exactly 1.
+So a bitwise OR with a small code gives that base plus the code, and subtracting two such floats is exact too.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from engines.mini.gpu.matvec import split_scale_zero
-from engines.mini.gpu.overlap import overlapping, wait_for_inputs
-from engines.mini.gpu.packed import SPAN, PackedLinear
+from engines.mini.gpu.packed import PackedLinear
 
-FEW_TOKENS = 64  # past this, dequantizing the whole matrix once for the vendor's matmul is quicker
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
-@triton.jit
-def dequantize_tile(
-    words, scale_zero, row_ids, start,
-    INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    """fp32 weights [rows, COLUMNS] from column `start`. They lie within one group."""
-    WORDS: tl.constexpr = SPAN * BITS // 32
-    ROWS: tl.constexpr = row_ids.shape[0]
-    offsets = start // COLUMNS * (COLUMNS * BITS // 32) + tl.arange(0, COLUMNS * BITS // 32)
-    packed = tl.load(words + row_ids[:, None] * (INPUTS * BITS // 32) + offsets[None, :])
-    shifts = tl.arange(0, 32 // BITS)[None, None, :, None] * BITS
-    codes = (tl.reshape(packed, [ROWS, COLUMNS // SPAN, 1, WORDS]) >> shifts) & (2**BITS - 1)
-    lifted = (tl.reshape(codes, [ROWS, COLUMNS]) | 0x4B000000).to(tl.float32, bitcast=True)  # the float 2^23 + code
-    scale, zero = split_scale_zero(tl.load(scale_zero + row_ids[:, None] * (INPUTS // GROUP) + start // GROUP))
-    return (lifted - (2.0**23 + zero)) * scale
+@triton.constexpr_function
+def shift_mask_or(shift: int, mask: int, base: int) -> str:
+    """`((word >> shift) & mask) | base` in PTX, the GPU's assembly language, for the two words in one register."""
+    return f"shr.b32 $0, $1, {shift}; lop3.b32 $0, $0, {mask * 0x10001}, {base * 0x10001}, 0xEA;"
 
 
 @triton.jit
-def dequantize_kernel(
-    words, scale_zero, out, OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    row_ids, start = tl.minimum(tl.program_id(1) * 64 + tl.arange(0, 64), OUTPUTS - 1), tl.program_id(0) * COLUMNS
-    tile = dequantize_tile(words, scale_zero, row_ids, start, INPUTS, BITS, GROUP, SPAN, COLUMNS)
-    tl.store(out + row_ids[:, None] * INPUTS + start + tl.arange(0, COLUMNS)[None, :], tile)
-
-
-@triton.jit(do_not_specialize=["count"])
-def packed_matmul_kernel(
-    x, words, scale_zero, parts, count, OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, COLUMNS: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    """Some rows, over one split of the columns: a few thousand rows alone would leave most of the GPU idle."""
-    tokens, split = tl.arange(0, TOKENS)[None, :], tl.program_id(0)
-    row_ids = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), OUTPUTS - 1)
-    wait_for_inputs(OVERLAP)
-    sums = tl.zeros([ROWS, TOKENS], tl.float32)
-    for start in range(split * COLUMNS, INPUTS, SPLITS * COLUMNS):
-        values = tl.load(x + tokens * INPUTS + start + tl.arange(0, COLUMNS)[:, None], tokens < count, 0)
-        tile = dequantize_tile(words, scale_zero, row_ids, start, INPUTS, BITS, GROUP, SPAN, COLUMNS)
-        sums = tl.dot(tile.to(values.dtype), values, sums, input_precision="ieee")
-    tl.store(parts + (tokens * SPLITS + split) * OUTPUTS + row_ids[:, None], sums, tokens < count)
+def base_plus(words, SHIFT: tl.constexpr, MASK: tl.constexpr, DTYPE: tl.constexpr):
+    """Some bits of each word, added to the base. The result is in bf16 if DTYPE is, and otherwise in fp16."""
+    HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
+    BASE: tl.constexpr = 0x4300 if tl.bfloat16 == DTYPE else 0x6400
+    if INTERPRETED:
+        floats = (((words >> SHIFT) & MASK) | BASE).to(tl.int16).to(HALF, bitcast=True)
+    else:  # from the line above, the compiler makes three times as many instructions
+        ptx: tl.constexpr = shift_mask_or(SHIFT, MASK, BASE)
+        floats = tl.inline_asm_elementwise(ptx, "=r,r", [words], HALF.value, is_pure=True, pack=2)
+    return floats
 
 
 @triton.jit
-def add_parts_kernel(parts, bias, residual, out, OUTPUTS: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr):
-    token, columns = tl.program_id(0), tl.program_id(1) * 512 + tl.arange(0, 512)
-    wait_for_inputs(OVERLAP)
-    y = tl.zeros([512], tl.float32)
-    for split in tl.static_range(SPLITS):
-        y += tl.load(parts + (token * SPLITS + split) * OUTPUTS + columns, columns < OUTPUTS)
-    if bias is not None:
-        y += tl.load(bias + columns, columns < OUTPUTS).to(tl.float32)
-    if residual is not None:
-        y += tl.load(residual + token * OUTPUTS + columns, columns < OUTPUTS).to(tl.float32)
-    tl.store(out + token * OUTPUTS + columns, y, columns < OUTPUTS)
+def split_scale_zero(pairs):
+    scales = pairs.to(tl.int16).to(tl.float16, bitcast=True)
+    return scales.to(tl.float32), (pairs >> 16).to(tl.int16)
 
 
-def _format(linear: PackedLinear) -> tuple[int, ...]:
-    """OUTPUTS, INPUTS, BITS, GROUP, SPAN and COLUMNS."""
-    outputs, words = linear.weight.shape
-    return outputs, words * 32 // linear.bits, linear.bits, linear.group, SPAN, SPAN if linear.group % 128 else 128
+@triton.jit
+def unpack_codes(words, zeros, BITS: tl.constexpr, DTYPE: tl.constexpr):
+    """From packed words [rows, words] and their zero points [rows] to `code - zero` [rows, columns] in DTYPE."""
+    ROWS: tl.constexpr = words.shape[0]
+    WORDS: tl.constexpr = words.shape[1]
+    if BITS == 4:
+        zeros = base_plus(zeros, 0, 0xF, DTYPE)[:, None]
+        even = tl.join(base_plus(words, 0, 0xF, DTYPE) - zeros, base_plus(words, 8, 0xF, DTYPE) - zeros)
+        odd = tl.join(base_plus(words, 4, 0xF, DTYPE) - zeros, base_plus(words, 12, 0xF, DTYPE) - zeros)
+    else:  # bf16 has room for only 7 bits. In a signed byte the eighth bit is worth -128, so it is subtracted.
+        even = base_plus(words, 0, 0x7F, DTYPE) - base_plus(words, 0, 0x80, DTYPE)
+        odd = base_plus(words, 8, 0x7F, DTYPE) - base_plus(words, 8, 0x80, DTYPE)
+    fields = tl.reshape(tl.join(even, odd), [ROWS, WORDS // 8, 8, 16 // BITS])  # [rows, runs, words, fields]
+    return tl.reshape(tl.permute(fields, 0, 1, 3, 2), [ROWS, WORDS * 16 // BITS]).to(DTYPE)  # it only renames registers
+
+
+@triton.jit
+def dequantize_kernel(weight, scale_zero, out, outputs, inputs, BITS: tl.constexpr, COLUMNS: tl.constexpr):
+    rows = tl.minimum(tl.program_id(1) * 64 + tl.arange(0, 64), outputs - 1)
+    places = tl.program_id(0) * outputs + rows
+    WORDS: tl.constexpr = COLUMNS * BITS // 16
+    words = tl.load(weight + places[:, None] * WORDS + tl.arange(0, WORDS)[None, :])
+    scales, zeros = split_scale_zero(tl.load(scale_zero + (places if BITS == 4 else rows)))
+    codes = unpack_codes(words, zeros, BITS, tl.float32)
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    tl.store(out + rows[:, None] * inputs + columns[None, :], codes * scales[:, None])
 
 
 def dequantize_matrix(linear: PackedLinear, dtype: torch.dtype) -> Tensor:
-    outputs, inputs, *_, columns = sizes = _format(linear)
-    out = linear.weight.new_empty(outputs, inputs, dtype=dtype)
-    dequantize_kernel[(inputs // columns, triton.cdiv(outputs, 64))](linear.weight, linear.scale_zero, out, *sizes)
-    return out
-
-
-def packed_matmul(x: Tensor, linear: PackedLinear, residual: Tensor | None) -> Tensor:
-    count, outputs, options = len(x), len(linear.weight), overlapping(x.device)
-    rows, splits = 64, min(32 // linear.bits, triton.next_power_of_2(triton.cdiv(512 * 64, outputs)))  # for an H100
-    parts, out = x.new_empty(count, splits, outputs, dtype=torch.float32), x.new_empty(count, outputs)
-    packed_matmul_kernel[(splits, triton.cdiv(outputs, rows))](
-        x, linear.weight, linear.scale_zero, parts, count, *_format(linear), max(16, triton.next_power_of_2(count)),
-        rows, splits, num_warps=4, num_stages=3 if x.itemsize == 2 else 1, **options,
-    )  # fmt: skip
-    add_parts_kernel[(count, triton.cdiv(outputs, 512))](parts, linear.bias, residual, out, outputs, splits, **options)
+    slices, outputs, _ = linear.weight.shape
+    out = linear.weight.new_empty(outputs, slices * linear.columns, dtype=dtype)
+    grid = (slices, triton.cdiv(outputs, 64))
+    dequantize_kernel[grid](linear.weight, linear.scale_zero, out, *out.shape, linear.bits, linear.columns)
     return out

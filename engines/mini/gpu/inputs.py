@@ -12,6 +12,7 @@ from engines.mini.sequence import Chunk
 
 # A step is padded to the next of these sizes. A larger step gets no graph, because its kernels outlast their launches.
 GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512)
+LONG_CONTEXT = 640  # tokens
 ON_DEVICE = -1  # stands for a sequence's newest token, when that has not reached the host yet
 
 
@@ -24,6 +25,7 @@ class StepShape(NamedTuple):
     decode_only: bool  # no chunk is a prefill of several tokens, so each token is a tile of its own
     sampling: bool
     has_branches: bool  # a chain of draft tokens needs only the causal mask, and a tree needs its own
+    long_context: bool
 
 
 def step_inputs(chunks: list[Chunk], max_num_seqs: int, prefill_tile: int) -> tuple[StepShape, dict[str, np.ndarray]]:
@@ -52,6 +54,7 @@ def step_inputs(chunks: list[Chunk], max_num_seqs: int, prefill_tile: int) -> tu
         decode_only=decode_only,
         sampling=any(draw.params.temperature for draw in draws),
         has_branches=any(tree_masks),
+        long_context=decode_only and max(cache_positions) >= LONG_CONTEXT,
     )
     inputs = {
         "token_ids": padded(token_ids, shape.tokens),

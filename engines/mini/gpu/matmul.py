@@ -1,35 +1,47 @@
-"""Several tokens times one matrix. The matmul is now a kernel of its own, between two small ones."""
+"""Choose the kernel for a matmul, by its number of tokens and by how its weights are stored."""
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from engines.mini.gpu.dequantize import FEW_TOKENS, dequantize_matrix, packed_matmul
-from engines.mini.gpu.elementwise import fused_rms_norm, fused_swiglu
+from engines.mini.gpu.dequantize import dequantize_matrix
+from engines.mini.gpu.elementwise import fused_swiglu
+from engines.mini.gpu.fp8 import Fp8Tokens, fp8_matmul, to_fp8
 from engines.mini.gpu.matvec import matvec
-from engines.mini.gpu.packed import PackedLinear
-from engines.mini.model import Linear, RMSNorm
+from engines.mini.gpu.packed import AnyLinear, Fp8Linear, PackedLinear
+from engines.mini.gpu.skinny import skinny_matmul
+from engines.mini.model import Linear
+
+# Past this many tokens the vendor's matmul is quicker, even where the whole matrix must first be dequantized for it.
+SKINNY_TOKENS = {Linear: 32, Fp8Linear: 64, PackedLinear: 512}
 
 
-def project(
-    x: Tensor,
-    linear: Linear | PackedLinear,
-    norm: RMSNorm | None = None,
-    residual: Tensor | None = None,
-    gated: bool = False,
-) -> Tensor:
-    """What `matvec` computes, for x [T, inputs] with any T. It may overwrite `residual`."""
-    count = len(x)
-    if count == 1:
-        return matvec(x, linear, norm, residual, gated)
-    if norm is not None:
-        x = fused_rms_norm(x, norm.weight, norm.eps)
-    if isinstance(linear, PackedLinear) and count <= FEW_TOKENS:
-        y = packed_matmul(x, linear, residual)
-    else:
-        weight = dequantize_matrix(linear, x.dtype) if isinstance(linear, PackedLinear) else linear.weight
-        bias = linear.bias
-        if residual is None:
-            y = F.linear(x, weight, bias)
-        else:
-            y = (residual if bias is None else residual + bias).addmm_(x, weight.T)
-    return fused_swiglu(y) if gated else y
+def takes_matvec(count: int, linear: AnyLinear) -> bool:
+    return count == 1 and not isinstance(linear, Fp8Linear)
+
+
+def takes_fp8(count: int, linear: AnyLinear) -> bool:
+    return isinstance(linear, Fp8Linear) and count > SKINNY_TOKENS[Fp8Linear]
+
+
+def matmul(x: Tensor | Fp8Tokens, linear: AnyLinear, split: bool = True) -> Tensor:
+    """`linear(x)` for x [T, inputs], as partial sums [splits, T, outputs]. Without `split` there is only one."""
+    if isinstance(x, Tensor) and takes_fp8(len(x), linear):
+        x = to_fp8(x)
+    if isinstance(x, Fp8Tokens):
+        assert isinstance(linear, Fp8Linear)
+        return fp8_matmul(x, linear)[None]
+    if takes_matvec(len(x), linear):
+        return matvec(x, linear)[None]
+    if len(x) <= SKINNY_TOKENS[type(linear)]:
+        return skinny_matmul(x, linear, split=split)
+    weight = dequantize_matrix(linear, x.dtype) if isinstance(linear, PackedLinear) else linear.weight
+    return F.linear(x, weight, linear.bias)[None]
+
+
+def gated_matmul(x: Tensor | Fp8Tokens, linear: AnyLinear) -> Tensor | Fp8Tokens:
+    """`swiglu(linear(x))`, in the form that the next matmul wants."""
+    if isinstance(x, Fp8Tokens):
+        return to_fp8(matmul(x, linear)[0], gated=True)
+    if len(x) <= SKINNY_TOKENS[type(linear)]:
+        return skinny_matmul(x, linear, gated=True)[0]
+    return fused_swiglu(matmul(x, linear)[0])

@@ -9,10 +9,11 @@ from torch import Tensor
 from engines.mini.blocks import BLOCK, blocks_for
 from engines.mini.gpu.attention import AttentionMetadata, attend, tile_queries
 from engines.mini.gpu.inputs import GRAPH_SIZES, ON_DEVICE, InputBuffer, StepShape, step_inputs
-from engines.mini.gpu.matmul import project
+from engines.mini.gpu.residual import ResidualStream
+from engines.mini.gpu.skinny import link_for_prefetch
 from engines.mini.model import Decoder
 from engines.mini.paged import EagerRunner
-from engines.mini.sampling import checked, choose, greedy, sample
+from engines.mini.sampling import SamplingParams, checked, choose, greedy, sample
 from engines.mini.sequence import Chunk, Sequence
 
 
@@ -43,6 +44,7 @@ class GraphRunner(EagerRunner):
         self.device = model.embedding.device
         self.use_graphs = graphs
         self.prefill_tile = tile_queries(config, False, model.embedding.itemsize) * config.kv_heads // config.heads
+        link_for_prefetch(model)
         super().__init__(model, blocks, max_num_seqs)
 
     def allocate(self, blocks: int) -> None:
@@ -62,17 +64,33 @@ class GraphRunner(EagerRunner):
         cos, signed_sin = self.model.rope(torch.arange(width * BLOCK, device=self.device))
         self.rope = cos[:, 0], signed_sin[:, 0]
 
+    def warm_up(self) -> None:
+        """Run a made-up step of each size, so that no request has to wait while a kernel compiles."""
+        longest = self.block_tables.shape[1] * BLOCK
+
+        def chunk(count: int, temperature: float = 0.0) -> Chunk:
+            sequence = Sequence([0] * count, 1, SamplingParams(temperature), batch_slot=self.max_num_seqs)
+            return Chunk(sequence, 0, count)
+
+        for size in (*GRAPH_SIZES, 2 * GRAPH_SIZES[-1]):
+            count = min(size, longest)
+            self.run([chunk(count)] * min(size // count, self.max_num_seqs))  # a prefill
+            if size <= self.max_num_seqs:  # and decode steps, whose kernels are those of one-token prompts
+                self.run([chunk(1)] * size)
+                self.run([chunk(1, temperature=1.0)] * size)
+
     def forward(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
         """What `Block.forward` does, layer by layer, with the small operations fused into the large ones."""
         config = self.model.config
         blocks: Any = self.model.blocks
+        stream = ResidualStream(x)
         for block, keys, values, window in zip(blocks, self.cache[0], self.cache[1], config.windows, strict=True):
-            qkv = project(x, block.qkv, norm=block.attention_norm)
+            qkv = stream.project(block.attention_norm, block.qkv)
             attended = attend(qkv, keys, values, self.rope, block.qk_norm, metadata, config, window)
-            x = project(attended, block.out, residual=x)
-            hidden = project(x, block.gate_up, norm=block.ffn_norm, gated=True)
-            x = project(hidden, block.down, residual=x)
-        return x
+            stream.add(block.out, attended)
+            hidden = stream.project_gated(block.ffn_norm, block.gate_up)
+            stream.add(block.down, hidden)
+        return stream.total()
 
     def run_on_device(self, shape: StepShape, inputs: dict[str, Tensor]) -> StepOutputs:
         """A whole step, from `step_inputs` to tokens. It never waits for the device, so a graph can capture it."""
@@ -85,10 +103,12 @@ class GraphRunner(EagerRunner):
             block_tables=self.block_tables,
             decode_only=shape.decode_only,
             tree_masks=inputs["tree_masks"] if shape.has_branches else None,
+            long_context=shape.long_context,
         )
         hidden = self.forward(F.embedding(token_ids, self.model.embedding), metadata)
         hidden = hidden.index_select(0, inputs["draw_rows"])
-        logits = project(hidden, self.model.head, norm=self.model.norm)  # type: ignore[arg-type]
+        head: Any = self.model.head
+        logits = ResidualStream(hidden).project(self.model.norm, head, split=False)[0]
         tokens = (sample(logits, inputs) if shape.sampling else greedy(logits)).int()
         self.newest_tokens[inputs["draw_batch_slots"]] = tokens.clamp(min=0)  # NO_TOKEN has no embedding
         return StepOutputs(hidden, logits, tokens)
