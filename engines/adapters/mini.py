@@ -38,9 +38,10 @@ SHIPPED_HEAD = DATA / "draft_head.safetensors"
 def precision_of(model: Decoder) -> str:
     """A CPU's quantized matmuls round their inputs: to bf16, or to 16-bit integers, which are about as fine as fp16."""
     layers = {type(module).__name__ for module in model.modules()}  # by name, since importing them would start Numba
-    if "CpuInt4Linear" in layers or ("Int8Linear" in layers and NATIVE_BF16):
+    if "Int8Linear" in layers and NATIVE_BF16:
         return "bf16"
-    return "fp16" if hasattr(model.head, "tiles") and model.embedding.dtype == torch.float32 else ""
+    rounds_inputs = getattr(model.head, "rounds_inputs", False)
+    return "fp16" if rounds_inputs and model.embedding.dtype == torch.float32 else ""
 
 
 class Mini:
@@ -90,9 +91,7 @@ class Mini:
     def _drafter(self, spec: Spec, folder: Path, target: EagerRunner) -> Drafter:
         like = target.model.embedding
         if spec.drafter == "draft":
-            # Draft tokens need not be exact, so the draft model takes 16 bits even beside an fp32 target.
-            dtype = torch.bfloat16 if like.is_cpu and not spec.quantization else like.dtype
-            draft = load_decoder(draft_folder(folder), like.device.type, dtype, int8=spec.quantization is not None)
+            draft = load_decoder(draft_folder(folder), like.device.type, like.dtype, int8=spec.quantization is not None)
             return DraftModel(self.make_runner(draft, target.blocks), target)
         if spec.drafter == "redrafter":
             return ReDrafter(load_head(Path(os.environ.get("TPS_HEAD") or SHIPPED_HEAD), folder).to(like.device))

@@ -46,7 +46,8 @@ def matrix_bits(quantization: str, group: int) -> float:
 def dtype_of(spec: Spec, device: str) -> torch.dtype:
     if spec.float_type:
         return DTYPES[spec.float_type]
-    if spec.kind.cpu_only or (device, spec.quantization) == ("cpu", "int8"):  # between products, those kernels use fp32
+    compiled = device == "cpu" and (spec.name == "mini" or spec.quantization == "int8")  # those kernels use fp32
+    if spec.kind.cpu_only or compiled:
         return torch.float32
     return default_dtype(device)
 

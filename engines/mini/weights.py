@@ -9,7 +9,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from engines.mini.config import Config
-from engines.mini.cpu.layers import X86, CpuInt4Linear, CpuRMSNorm, cpu_linear
+from engines.mini.cpu.layers import CpuRMSNorm, cpu_linear, narrowest
 from engines.mini.errors import UnsupportedModel
 from engines.mini.gpu.packed import SPAN, PackedLinear
 from engines.mini.model import Block, Decoder, HeadNorm, Linear, RMSNorm
@@ -42,7 +42,7 @@ class Checkpoint:
         self.dtype = dtype
         self.int8 = int8
         self.for_cpu = device == "cpu" and not plain
-        self.tiled = self.for_cpu and X86  # whether 8-bit weights get the integer kernel, which is written for x86
+        self.tiled = self.for_cpu  # without it, floats keep `dtype`, and 8-bit weights get the simpler `Int8Linear`
         self.file_of: dict[str, Path] = {}
         for path in shard_files(folder):
             with safe_open(path, "pt") as shard:
@@ -61,7 +61,9 @@ class Checkpoint:
         if self.int8:
             codes, scales, zeros = map(torch.cat, zip(*(round_rows(slab) for (slab,) in slabs(weight)), strict=True))
             return self.quantized((codes, scales, zeros), 8, bias)
-        return (cpu_linear if self.for_cpu else Linear)(weight, bias)
+        if not self.for_cpu:
+            return Linear(weight, bias)
+        return cpu_linear(narrowest(weight) if self.tiled else weight, bias)
 
     def embedding_and_head(self, tied: bool) -> tuple[Tensor, Tensor]:
         """A tied model needs only one of the two. If the file holds two that differ, transformers uses both."""
@@ -99,15 +101,11 @@ class Checkpoint:
             raise UnsupportedModel(f"mini cannot quantize a matrix of {outputs} x {inputs}: run this model in floats.")
         if self.device != "cpu":
             return PackedLinear(quantized, bits, bias)
-        if bits == 4:
-            return CpuInt4Linear(quantized, bias)
-        # These two are imported only now, because importing them starts Numba.
-        from engines.mini.cpu.int8 import Int8Linear
-        from engines.mini.cpu.matmul import TiledLinear
+        if self.tiled or bits == 4:
+            return cpu_linear(quantized, bias, bits)
+        from engines.mini.cpu.int8 import Int8Linear  # only now, because importing it starts Numba
 
         codes, scales, _ = quantized
-        if self.tiled:
-            return TiledLinear(quantized, bias)
         return Int8Linear((codes.short() - 128).to(torch.int8), scales[:, 0], bias)
 
     def fused(self, config: Config, prefix: str, *names: str) -> nn.Module:

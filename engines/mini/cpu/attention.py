@@ -1,97 +1,141 @@
-"""Attention for T tokens, each of which sees its own list of the cache's slots. Shapes are named as in `mini.model`."""
+"""Attention for one token, which sees a list of the cache's slots. Shapes are named as in `mini.model`."""
+
+from typing import Any
 
 import numpy as np
-from numba import float32, prange
+from llvmlite import ir
+from numba import float32, types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
-from engines.mini.cpu.compiling import inlined, kernel, threaded
+from engines.mini.cpu.compiling import kernel
+from engines.mini.cpu.vectors import CACHE_LINE, FLOAT, INDEX, Code, prefetch
 
-# A tuple's length is part of its type, so D = 8 * len(eighths) is a constant, and loops over a head become vectors.
-Eighths = tuple[int, ...]
+LANES = 8  # the floats in a vector, and also the slots that are taken together
 
 
-@inlined
+@kernel
 def exp(x: float) -> float:
-    """Right to five digits, with x held between -87 and 87. The C library's takes one number at a time."""
+    """Right to six digits, with x held between -87 and 87. The C library's takes one number at a time."""
     x = float32(min(max(x, float32(-87)), float32(87)))
     power = np.rint(x * float32(1 / np.log(2)))
-    rest, series = x - power * float32(np.log(2)), float32(1)
+    rest = x - power * float32(np.log(2))
+    series = float32(1)
     for term in range(6, 0, -1):
         series = float32(1) + series * rest * float32(1 / term)
     # e^x is e^rest * 2^power, and a float's power of two is the field that starts at bit 23.
     return series * np.int32((np.int32(power) + 127) << 23).view(np.float32)
 
 
+def _heads_in_cache(code: Code) -> list[ir.Value]:
+    """The addresses of cache[slot, kv_head] for the first LANES slots. A shorter list repeats its last slot."""
+    builder = code.builder
+    last = builder.sub(code.length(3), INDEX(1))
+    indices = [builder.select(builder.icmp_signed("<", last, INDEX(at)), last, INDEX(at)) for at in range(LANES)]
+    return [code.address(2, builder.load(code.address(3, index)), code.values[4], 0) for index in indices]
+
+
+@intrinsic
+def score_keys(_: Any, q: Any, scores: Any, keys: Any, slots: Any, kv_head: Any) -> Any:
+    """scores[:LANES] = keys[slots[:LANES], kv_head] @ q"""
+
+    def write(*arguments: Any) -> None:
+        code = Code(*arguments)
+        builder = code.builder
+        keys = _heads_in_cache(code)
+        variables = [code.zeros(FLOAT, LANES) for _ in keys]
+        with cgutils.for_range_slice(builder, INDEX(0), code.length(0), INDEX(LANES)) as (at, _):
+            q = code.load(code.address(0, at), FLOAT, LANES)
+            for key, variable in zip(keys, variables, strict=True):
+                code.add_to(variable, builder.fmul(q, code.load(code.advance(key, at, 4), FLOAT, LANES)))
+        sums = [builder.load(variable) for variable in variables]
+        while len(sums) > 1:  # adding neighbouring lanes turns two vectors into one
+            sums = [
+                builder.fadd(code.shuffle(a, range(0, 2 * LANES, 2), b), code.shuffle(a, range(1, 2 * LANES, 2), b))
+                for a, b in zip(sums[::2], sums[1::2], strict=True)
+            ]
+        code.store(sums[0], code.address(1, 0))
+
+    return types.void(q, scores, keys, slots, types.int64), write
+
+
+@intrinsic
+def add_values(_: Any, output: Any, weights: Any, values: Any, slots: Any, kv_head: Any) -> Any:
+    """output += weights[:LANES] @ values[slots[:LANES], kv_head]"""
+
+    def write(*arguments: Any) -> None:
+        code = Code(*arguments)
+        builder = code.builder
+        values = _heads_in_cache(code)
+        weights = [code.broadcast(code.address(1, index), LANES) for index in range(LANES)]
+        with cgutils.for_range_slice(builder, INDEX(0), code.length(0), INDEX(LANES)) as (at, _):
+            total = code.load(code.address(0, at), FLOAT, LANES)
+            for value, weight in zip(values, weights, strict=True):
+                total = builder.fadd(total, builder.fmul(weight, code.load(code.advance(value, at, 4), FLOAT, LANES)))
+            code.store(total, code.address(0, at))
+
+    return types.void(output, weights, values, slots, types.int64), write
+
+
 @kernel
-def _attend_part(
-    q: np.ndarray,
-    keys: np.ndarray,
-    values: np.ndarray,
-    slots: np.ndarray,
-    output: np.ndarray,
-    softmax: np.ndarray,
-    eighths: Eighths,
-) -> None:
-    """For q [G, H / G, D], `output` gets the weighted values, and `softmax` each best score and sum of weights."""
-    (kv_heads, group, _), size = q.shape, 8 * len(eighths)
-    scores, shrink = np.empty((kv_heads, group, len(slots)), np.float32), float32(size**-0.5)
-    sums = np.zeros((kv_heads, group, size), np.float32)  # made here, so the compiler knows that it overlaps no input
-    for index in range(len(slots)):
-        for kv_head in range(kv_heads):
-            for head in range(group):
-                score = float32(0)
-                for at in range(size):
-                    score += q[kv_head, head, at] * keys[slots[index], kv_head, at]
-                scores[kv_head, head, index] = score * shrink
-    for kv_head in range(kv_heads):
-        for head in range(group):
-            row, best, total = scores[kv_head, head], float32(-1e30), float32(0)
-            for index in range(len(slots)):
-                best = max(best, row[index])
-            for index in range(len(slots)):
-                row[index] = exp(row[index] - best)
-                total += row[index]
-            softmax[kv_head, head, 0], softmax[kv_head, head, 1] = best, total
-    for index in range(len(slots)):
-        for kv_head in range(kv_heads):
-            for head in range(group):
-                weight, slot = scores[kv_head, head, index], slots[index]
-                for at in range(size):
-                    sums[kv_head, head, at] += weight * values[slot, kv_head, at]
-    for at in range(sums.size):
-        output.flat[at] = sums.flat[at]
+def _prefetch_next(cache: np.ndarray, slots: np.ndarray, head: int, heads: int) -> None:
+    """Each head asks for a part of the next LANES slots, so that the memory is busy while the core computes."""
+    for index in range(LANES + head, min(2 * LANES, len(slots)), heads):
+        first = cache[slots[index], 0]
+        for at in range(0, cache.shape[1] * cache.shape[2], CACHE_LINE // 4):
+            prefetch(first, at)
 
 
-@threaded
+@kernel
 def attend(
-    qkv: np.ndarray,
-    keys: np.ndarray,
-    values: np.ndarray,
-    slots: np.ndarray,
-    ends: np.ndarray,
-    window: int,
-    splits: int,
-    eighths: Eighths,
-) -> np.ndarray:
-    """[T, H * D]. What a token sees is cut into `splits` parts, so that one token can use every thread."""
-    (count, stacked, size), kv_heads = qkv.shape, keys.shape[1]
-    heads = stacked - 2 * kv_heads
-    parts = np.empty((count, splits, heads, size), np.float32)
-    softmaxes = np.empty((count, splits, heads, 2), np.float32)
-    for task in prange(count * splits):
-        split, token = divmod(np.int64(task), count)
-        seen = slots[token, max(0, ends[token] - window) : ends[token]]
-        own = seen[len(seen) * split // splits : len(seen) * (split + 1) // splits]
-        q, part = qkv[token, :heads].reshape(kv_heads, -1, size), parts[token, split].reshape(kv_heads, -1, size)
-        _attend_part(q, keys, values, own, part, softmaxes[token, split].reshape(kv_heads, -1, 2), eighths)
-    output = np.zeros((count, heads, size), np.float32)  # the parts, merged as in Flash-Decoding
-    for token in range(count):
+    qkv: np.ndarray, keys: np.ndarray, values: np.ndarray, slots: np.ndarray, scores: np.ndarray, part: np.ndarray
+) -> None:
+    """Each head's row of `part` [H, D + 2] gets its weighted values, its best score and its sum of weights."""
+    heads = len(part)
+    size = keys.shape[2]
+    group = heads // keys.shape[1]
+    shrink = float32(1) / np.sqrt(float32(size))
+    for start in range(0, len(slots), LANES):
         for head in range(heads):
-            bests, totals = softmaxes[token, :, head, 0], softmaxes[token, :, head, 1]
-            best, total = max(bests), float32(0)
-            for split in range(splits):
-                total += totals[split] * exp(bests[split] - best)
-            for split in range(splits):
-                share = exp(bests[split] - best) / total
-                for at in range(size):
-                    output[token, head, at] += share * parts[token, split, head, at]
-    return output.reshape(count, -1)
+            _prefetch_next(keys, slots[start:], head, heads)
+            score_keys(qkv[head * size : (head + 1) * size], scores[head, start:], keys, slots[start:], head // group)
+    for head in range(heads):
+        row = scores[head]
+        best = float32(-1e30)
+        for index in range(len(slots)):
+            best = max(best, row[index])
+        total = float32(0)
+        for index in range(len(slots)):
+            row[index] = exp((row[index] - best) * shrink)
+            total += row[index]
+        for index in range(len(slots), len(slots) + LANES):  # the repeats of the last slot must not count
+            row[index] = 0
+        for at in range(size):
+            part[head, at] = 0
+        part[head, size] = best * shrink
+        part[head, size + 1] = total
+    for start in range(0, len(slots), LANES):
+        for head in range(heads):
+            _prefetch_next(values, slots[start:], head, heads)
+            add_values(part[head, :size], scores[head, start:], values, slots[start:], head // group)
+
+
+@kernel
+def merge(parts: np.ndarray, output: np.ndarray) -> None:
+    """Join the parts [splits, H, D + 2] of one token's context into output [H * D], as Flash-Decoding does."""
+    splits, heads, size = parts.shape
+    size -= 2
+    for head in range(heads):
+        best = float32(-1e30)
+        for split in range(splits):
+            best = max(best, parts[split, head, size])
+        total = float32(0)
+        for split in range(splits):
+            total += parts[split, head, size + 1] * exp(parts[split, head, size] - best)
+        own = output[head * size :]
+        for at in range(size):
+            own[at] = 0
+        for split in range(splits):
+            share = exp(parts[split, head, size] - best) / total
+            for at in range(size):
+                own[at] += share * parts[split, head, at]

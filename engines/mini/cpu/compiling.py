@@ -10,21 +10,20 @@ import torch
 
 SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 FILL_VECTORS = {"reassoc", "contract", "nsz", "arcp"}  # sums may be reordered, and infinities still count
+OPTIONS: dict[str, Any] = {"fastmath": FILL_VECTORS, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
-def kernel(function: Callable[..., Any], **options: Any) -> Any:
-    """Compiled for this processor on its first call, and kept on disk."""
-    function.__qualname__ += f"_{SOURCES:x}"  # Numba would miss an edit to a kernel that this one calls in another file
-    return numba.njit(function, fastmath=FILL_VECTORS, error_model="numpy", cache=True, nogil=True, **options)
-
-
-def inlined(function: Callable[..., Any]) -> Any:
-    return kernel(function, inline="always")
+def kernel(function: Callable[..., Any]) -> Any:
+    """A function that only compiled code calls. It cannot allocate, so threads never contend for a reference count."""
+    return numba.njit(function, _nrt=False, no_cpython_wrapper=True, **OPTIONS)
 
 
 def threaded(function: Callable[..., Any]) -> Any:
-    """Threads share its `prange` loop only. Waking them for every small array would cost more than it saves."""
-    return kernel(function, parallel=dict.fromkeys(["reduction", "inplace_binop", "setitem", "numpy"], False))
+    """A function that Python calls, whose `prange` loop starts the threads. It is compiled once, and kept on disk."""
+    # Numba's cache would miss an edit to a kernel in another file, and would mix up code with and without index checks.
+    function.__qualname__ += f"_{SOURCES:x}_{numba.config.BOUNDSCHECK}"
+    only_prange = dict.fromkeys(["reduction", "inplace_binop", "setitem", "numpy"], False)
+    return numba.njit(function, parallel=only_prange, cache=True, nogil=True, **OPTIONS)
 
 
 def share_threads() -> int:

@@ -1,4 +1,4 @@
-"""A matmul of 8-bit weights and 16-bit inputs, in integers, which keeps up with the memory."""
+"""One matmul for weights in fp32, in 16 bits, in 8 bits and in 4 bits. It keeps up with the memory in all of them."""
 
 import numpy as np
 import torch
@@ -7,71 +7,123 @@ from numba import float32, prange
 from torch import Tensor, nn
 
 from engines.mini.cpu.compiling import kernel, share_threads, threaded
-from engines.mini.cpu.tile import TILE, multiply_tile
+from engines.mini.cpu.tasks import TASK, new_board, take_task
+from engines.mini.cpu.tile import TILE, TOKENS_TOGETHER, Format, multiply_tile, pack_codes, pack_floats
+from engines.mini.cpu.vectors import CACHE_LINE
 from engines.mini.rounding import Quantized
 
-TOGETHER = 4  # tokens that share each weight while it is in a register
+# Where a matrix starts in an int32 array of weights, and how to read it. A tile's `words` end with its bias, if any.
+MATRIX = np.dtype([(name, np.int64) for name in ("start", "tiles", "words", "format", "inputs", "group", "biased")])
+TILES_PER_TASK = 2
+ROW_PADDING = 16  # rows that are a power of two apart would compete for the same places in the CPU's cache
 
 
 @kernel
-def round_input(x: np.ndarray, codes: np.ndarray) -> float:
-    """Fill `codes` and return their scale: the finest at which no code passes 16 bits, and no sum can pass 32."""
-    largest, total = np.int32(0), float32(0)
+def prepare(matrix: np.record, x: np.ndarray, row: np.ndarray) -> None:
+    """Copy one token's input into `row`. For integer weights, write 16-bit codes, their scale, and each group's sum."""
+    inputs = matrix["inputs"]
+    if matrix["format"] < Format.INT8.value:
+        for at in range(inputs):
+            row[at] = x[at]
+        return
+    largest = np.int32(0)
+    total = float32(0)
     bits = x.view(np.int32)  # without their signs, floats rank as their bits do, and integers compare in vectors
-    for at in range(len(x)):
-        largest, total = max(largest, np.int32(bits[at] & 0x7FFFFFFF)), total + abs(x[at])
-    # Weights stay under 128, so the codes' sizes may add up to 2^31 / 128, less what rounding can add to each.
-    scale = float32(max(np.int32(largest).view(np.float32) / 32000, total / (2**31 / 128 - len(x)), 1e-30))
-    for at in range(len(x)):
-        codes[at] = np.rint(x[at] / scale)
-    return scale
+    for at in range(inputs):
+        largest = max(largest, np.int32(bits[at] & 0x7FFFFFFF))
+        total += abs(x[at])
+    # The scale is the finest at which no code passes 16 bits, and no sum can pass 32. Weights stay under 128, so the
+    # codes' sizes may add up to 2^31 / 128, less what rounding can add to each.
+    scale = float32(max(np.int32(largest).view(np.float32) / 32000, total / (2**31 / 128 - inputs), 1e-30))
+    codes = row.view(np.int16)
+    for at in range(inputs):
+        codes[at] = np.int32(np.rint(x[at] / scale))
+    extras = row[inputs // 2 :]
+    extras[0] = scale
+    if matrix["format"] == Format.INT4.value:
+        for group in range(inputs // matrix["group"]):
+            own = codes[group * matrix["group"] :]
+            code_sum = np.int32(0)
+            for at in range(matrix["group"]):
+                code_sum = np.int32(code_sum + own[at])
+            extras[1 + group] = code_sum
+
+
+@kernel
+def multiply(
+    board: np.ndarray, thread: int, weights: np.ndarray, matrix: np.record, rows: np.ndarray, y: np.ndarray
+) -> None:
+    """One phase: from the rows [T, ...] that `prepare` filled to y [T, out]."""
+    together = TOKENS_TOGETHER[matrix["format"]]
+    while take_task(board, thread, -(-matrix["tiles"] // TILES_PER_TASK)):
+        task = board[thread, TASK]
+        # The task's weights come from memory once, and stay in the CPU's cache for the other tokens.
+        for first in range(0, len(rows), together):
+            inputs = rows[first : first + together]
+            outputs = y[first : first + len(inputs)]
+            for index in range(task * TILES_PER_TASK, min((task + 1) * TILES_PER_TASK, matrix["tiles"])):
+                tile = weights[matrix["start"] + index * matrix["words"] :]
+                multiply_tile(tile, inputs, outputs, index * TILE, matrix["format"], matrix["inputs"], matrix["group"])
+                if matrix["biased"]:
+                    bias = tile[matrix["words"] - TILE :].view(np.float32)
+                    for token in range(len(outputs)):
+                        own = outputs[token, index * TILE :]
+                        for lane in range(TILE):
+                            own[lane] += bias[lane]
+
+
+@kernel
+def _linear(
+    board: np.ndarray, thread: int, weights: np.ndarray, matrix: np.record, x: np.ndarray, rows: np.ndarray, y: np.ndarray
+) -> None:
+    while take_task(board, thread, len(x)):
+        token = board[thread, TASK]
+        prepare(matrix, x[token], rows[token])
+    multiply(board, thread, weights, matrix, rows, y)
 
 
 @threaded
-def project(x: np.ndarray, tiles: np.ndarray, scales: np.ndarray, bias: np.ndarray) -> np.ndarray:
-    """[T, in] to [T, out]. Each thread reads its own run of tiles, front to back."""
-    count = len(x)
-    rows = -(-count // TOGETHER) * TOGETHER
-    codes, y = np.zeros((rows, x.shape[1]), np.int16), np.empty((rows, len(scales)), np.float32)
-    input_scales = np.empty(count, np.float32)
-    for row in range(count):
-        input_scales[row] = round_input(x[row], codes[row])
-    for tile in prange(len(tiles)):
-        if count == 1:
-            multiply_tile(tiles, tile, codes, 0, 1, y)
-        else:
-            for row in range(0, count, TOGETHER):
-                multiply_tile(tiles, tile, codes, row, TOGETHER, y)
-        for row in range(count):
-            for lane in range(TILE):
-                out = np.uint64(tile * TILE + lane)  # Numba checks a signed index for wrapping round
-                y[row, out] = y[row, out] * input_scales[row] * scales[out] + bias[out]
-    return y[:count]
+def linear(
+    board: np.ndarray, weights: np.ndarray, matrices: np.ndarray, x: np.ndarray, rows: np.ndarray, y: np.ndarray
+) -> None:
+    for thread in prange(len(board) - 1):
+        _linear(board, np.int64(thread), weights, matrices[0], x, rows, y)
+
+
+def aligned_words(count: int) -> np.ndarray:
+    """An int32 array that starts on a cache line. NumPy makes it, because it asks for huge pages for a large one."""
+    spare = np.empty(count + CACHE_LINE // 4, np.int32)
+    return spare[-spare.ctypes.data % CACHE_LINE // 4 :][:count]
 
 
 class TiledLinear(nn.Module):
-    """`round_rows`' codes, in the order in which `multiply_tile` reads them."""
+    """A layer of float weights, or of codes of so many `bits`. It multiplies in fp32 or in integers."""
 
-    PARTS = ("tiles", "scales", "bias")
-    tiles: Tensor
-    scales: Tensor
-    bias: Tensor
-
-    def __init__(self, quantized: Quantized, bias: Tensor | None = None) -> None:
+    def __init__(self, weight: Tensor | Quantized, bias: Tensor | None = None, bits: int = 8) -> None:
         super().__init__()
-        codes, scales, _ = quantized
-        self.outputs, spare = len(codes), -len(codes) % TILE
-        signed = F.pad((codes.short() - 128).to(torch.int8), (0, 0, 0, spare))
-        self.register_buffer("tiles", signed.view(-1, TILE, codes.shape[1] // 2, 2).transpose(1, 2).contiguous())
-        self.register_buffer("scales", F.pad(scales[:, 0], (0, spare)))
-        self.register_buffer("bias", F.pad(torch.zeros(len(codes)) if bias is None else bias.float(), (0, spare)))
-
-    def arrays(self) -> tuple[np.ndarray, ...]:
-        return tuple(getattr(self, part).numpy() for part in self.PARTS)
+        if isinstance(weight, Tensor):
+            self.outputs, self.inputs = weight.shape
+            self.format, tiles = pack_floats(weight.detach())
+            group = self.inputs
+        else:
+            self.outputs, self.inputs = weight[0].shape
+            self.format, tiles = pack_codes(weight, bits)
+            group = self.inputs // weight[1].shape[1]
+        if bias is not None:
+            padded = F.pad(bias.detach().float(), (0, -self.outputs % TILE))
+            tiles = torch.cat([tiles, padded.view(torch.int32).view(-1, 1, TILE)], dim=1)
+        self.tiles = tiles.numpy().ravel()
+        self.matrix = np.array(
+            [(0, len(tiles), tiles[0].numel(), self.format, self.inputs, group, bias is not None)], MATRIX
+        )
+        self.padded_outputs = len(tiles) * TILE
+        self.rounds_inputs = self.format >= Format.INT8
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.shape[-1] != (inputs := 2 * self.tiles.shape[1]):  # compiled code would read past the end
-            raise ValueError(f"This layer takes {inputs} inputs, and was given {x.shape[-1]}.")
-        share_threads()
-        y = project(x.reshape(-1, x.shape[-1]).float().contiguous().numpy(), *self.arrays())
-        return torch.from_numpy(y)[:, : self.outputs].to(x.dtype).unflatten(0, x.shape[:-1])
+        if x.shape[-1] != self.inputs:  # compiled code would read past the end
+            raise ValueError(f"This layer takes {self.inputs} inputs, and was given {x.shape[-1]}.")
+        inputs = np.ascontiguousarray(x.detach().float().numpy()).reshape(-1, self.inputs)
+        rows = np.empty((len(inputs), self.inputs + ROW_PADDING), np.float32)
+        y = np.empty((len(inputs), self.padded_outputs), np.float32)
+        linear(new_board(share_threads(), phases=2), self.tiles, self.matrix, inputs, rows, y)
+        return torch.from_numpy(y[:, : self.outputs].reshape(*x.shape[:-1], self.outputs)).to(x.dtype)

@@ -3,97 +3,144 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import float32
+from numba import float32, prange
 
-from engines.mini.cpu.attention import Eighths, attend, exp
-from engines.mini.cpu.compiling import inlined, kernel
-from engines.mini.cpu.matmul import project
+from engines.mini.cpu.attention import attend, exp, merge
+from engines.mini.cpu.compiling import kernel, threaded
+from engines.mini.cpu.matmul import multiply, prepare
+from engines.mini.cpu.tasks import TASK, take_task
 
-Matrices = tuple[np.ndarray, ...]  # `TiledLinear.arrays`, stacked over the layers
+PHASES_PER_LAYER = 10
 
 
 class Weights(NamedTuple):
-    attention_norm: np.ndarray  # [layers, W]
-    qkv: Matrices
+    tiles: np.ndarray  # every matrix, end to end
+    matrices: np.ndarray  # a `MATRIX` for each layer's qkv, out, gate_up and down, and last for the head
+    norms: np.ndarray  # [2 * layers + 1, W], in the order of their use
     qk_norm: np.ndarray  # [layers, H + G, D], or [layers, 0, D] without one
-    out: Matrices
-    ffn_norm: np.ndarray
-    gate_up: Matrices
-    down: Matrices
-    final_norm: np.ndarray
-    head: tuple[np.ndarray, ...]
-    frequencies: np.ndarray
-    rope_gain: float
-    windows: np.ndarray
+    windows: np.ndarray  # [layers]
     eps: float
-    eighths: Eighths
+
+
+class Step(NamedTuple):
+    """Token t sees the cache's slots[t, :ends[t]], in the order of the text, and the last of them is its own."""
+
+    x: np.ndarray  # [T, W]: the embeddings, which become the hidden states
+    rope: np.ndarray  # [T, 2, D / 2]: cosines and sines
+    slots: np.ndarray
+    ends: np.ndarray
+    draw_rows: np.ndarray  # the tokens that need logits
+    logits: np.ndarray  # [draws, vocabulary]
+    # The rest is working memory.
+    activations: np.ndarray  # [T, ...]: the next matmul's input
+    rows: np.ndarray  # [T, ...]: the same, as `prepare` leaves it
+    y: np.ndarray  # [T, ...]: the last matmul's output
+    scores: np.ndarray  # [threads, H, ...]
+    parts: np.ndarray  # [T, splits, H, D + 2]
 
 
 @kernel
-def norm(x: np.ndarray, weight: np.ndarray, eps: float) -> np.ndarray:
-    y = np.empty_like(x)
-    for row in range(len(x)):
-        squares = float32(0)
-        for at in range(x.shape[1]):
-            squares += x[row, at] * x[row, at]
-        gain = float32((squares / x.shape[1] + eps) ** -0.5)
-        for at in range(x.shape[1]):
-            y[row, at] = x[row, at] * gain * weight[at]
-    return y
+def norm(x: np.ndarray, weight: np.ndarray, eps: float, y: np.ndarray) -> None:
+    squares = float32(0)
+    for at in range(len(weight)):
+        squares += x[at] * x[at]
+    gain = float32(1 / np.sqrt(squares / len(weight) + eps))
+    for at in range(len(weight)):
+        y[at] = x[at] * gain * weight[at]
+
+
+@kernel
+def add(x: np.ndarray, y: np.ndarray) -> None:
+    for at in range(len(x)):
+        x[at] += y[at]
 
 
 @kernel
 def rotate_and_store(
-    qkv: np.ndarray, qk_norm: np.ndarray, eps: float, rope: np.ndarray, keys: np.ndarray, values: np.ndarray
+    qkv: np.ndarray, heads: int, qk_norm: np.ndarray, eps: float, rope: np.ndarray, keys: np.ndarray, values: np.ndarray
 ) -> None:
-    """One token's heads [H + 2G, D], turned in place. Its slot of the cache is `keys` and `values`, each [G, D]."""
-    kv_heads, half = len(keys), qkv.shape[1] // 2
-    for head in range(len(qkv) - kv_heads):
-        source = norm(qkv[head : head + 1], qk_norm[head], eps)[0] if len(qk_norm) else qkv[head]
-        for low in range(half):
-            a, b, cos, sin = source[low], source[low + half], rope[0, low], rope[1, low]
-            qkv[head, low], qkv[head, low + half] = a * cos - b * sin, b * cos + a * sin
+    """Turn one token's queries and keys in place. Its slot of the cache is `keys` and `values`, each [G, D]."""
+    kv_heads, size = keys.shape
+    for head in range(heads + kv_heads):
+        low = qkv[head * size :]
+        high = low[size // 2 :]
+        if len(qk_norm):
+            norm(low, qk_norm[head], eps, low)
+        for at in range(size // 2):
+            turned = low[at] * rope[0, at] - high[at] * rope[1, at]
+            high[at] = high[at] * rope[0, at] + low[at] * rope[1, at]
+            low[at] = turned
     for head in range(kv_heads):
-        for at in range(2 * half):
-            keys[head, at], values[head, at] = qkv[head - 2 * kv_heads, at], qkv[head - kv_heads, at]
+        key = qkv[(heads + head) * size :]
+        value = key[kv_heads * size :]
+        for at in range(size):
+            keys[head, at] = key[at]
+            values[head, at] = value[at]
 
 
 @kernel
-def gate(gate_up: np.ndarray) -> np.ndarray:
-    width = gate_up.shape[1] // 2
-    y = np.empty((len(gate_up), width), np.float32)
-    for row in range(len(y)):
-        for at in range(width):
-            y[row, at] = gate_up[row, at] / (float32(1) + exp(-gate_up[row, at])) * gate_up[row, width + at]
-    return y
-
-
-@inlined
-def _project(x: np.ndarray, matrices: Matrices, layer: int) -> np.ndarray:
-    return project(x, matrices[0][layer], matrices[1][layer], matrices[2][layer])
+def swiglu(gate: np.ndarray, up: np.ndarray, y: np.ndarray) -> None:
+    for at in range(len(gate)):
+        y[at] = gate[at] / (float32(1) + exp(-gate[at])) * up[at]
 
 
 @kernel
-def run_step(
-    x: np.ndarray, model: Weights, cache: np.ndarray, slots: np.ndarray, ends: np.ndarray, threads: int
-) -> np.ndarray:
-    """Turn embeddings x [T, W] into hidden states in place, and return their logits.
+def _run_thread(board: np.ndarray, thread: int, model: Weights, cache: np.ndarray, step: Step) -> None:
+    """Each `while` loop is a phase, and so is each `multiply`. Nothing is written outside of them."""
+    x, rope, slots, ends, draw_rows, logits, activations, rows, y, scores, parts = step
+    count, splits, heads, _ = parts.shape
+    for layer in range(len(model.windows)):
+        qkv = model.matrices[4 * layer]
+        out = model.matrices[4 * layer + 1]
+        gate_up = model.matrices[4 * layer + 2]
+        down = model.matrices[4 * layer + 3]
+        keys = cache[0, layer]
+        values = cache[1, layer]
 
-    Token t sees the cache's slots[t, :ends[t]], in the order of the text, and the last of them is its own.
-    """
-    rope = np.empty((len(x), 2, len(model.frequencies)), np.float32)
-    for token, end in enumerate(ends):
-        for pair, frequency in enumerate(model.frequencies):
-            angle, gain = float32(end - 1) * frequency, model.rope_gain
-            rope[token, 0, pair], rope[token, 1, pair] = gain * np.cos(angle), gain * np.sin(angle)
-    for layer, window in enumerate(model.windows):
-        keys, values = cache[0, layer], cache[1, layer]
-        qkv = _project(norm(x, model.attention_norm[layer], model.eps), model.qkv, layer)
-        qkv = qkv.reshape(len(x), -1, keys.shape[2])
-        for token, end in enumerate(ends):
-            own = slots[token, end - 1]
-            rotate_and_store(qkv[token], model.qk_norm[layer], model.eps, rope[token], keys[own], values[own])
-        x += _project(attend(qkv, keys, values, slots, ends, window, threads, model.eighths), model.out, layer)
-        gate_up = _project(norm(x, model.ffn_norm[layer], model.eps), model.gate_up, layer)
-        x += _project(gate(gate_up), model.down, layer)
-    return project(norm(x, model.final_norm, model.eps), *model.head)
+        while take_task(board, thread, count):
+            token = board[thread, TASK]
+            if layer:
+                add(x[token], y[token])  # the output of the previous layer's FFN
+            norm(x[token], model.norms[2 * layer], model.eps, activations[token])
+            prepare(qkv, activations[token], rows[token])
+        multiply(board, thread, model.tiles, qkv, rows, y)
+        while take_task(board, thread, count):
+            token = board[thread, TASK]
+            own = slots[token, ends[token] - 1]
+            rotate_and_store(y[token], heads, model.qk_norm[layer], model.eps, rope[token], keys[own], values[own])
+        while take_task(board, thread, count * splits):  # with splits, one token can use every thread
+            split, token = divmod(board[thread, TASK], count)
+            seen = slots[token, max(0, ends[token] - model.windows[layer]) : ends[token]]
+            piece = seen[len(seen) * split // splits : len(seen) * (split + 1) // splits]
+            attend(y[token], keys, values, piece, scores[thread], parts[token, split])
+        while take_task(board, thread, count):
+            token = board[thread, TASK]
+            merge(parts[token], activations[token])
+            prepare(out, activations[token], rows[token])
+        multiply(board, thread, model.tiles, out, rows, y)
+
+        while take_task(board, thread, count):
+            token = board[thread, TASK]
+            add(x[token], y[token])
+            norm(x[token], model.norms[2 * layer + 1], model.eps, activations[token])
+            prepare(gate_up, activations[token], rows[token])
+        multiply(board, thread, model.tiles, gate_up, rows, y)
+        while take_task(board, thread, count):
+            token = board[thread, TASK]
+            swiglu(y[token, : down["inputs"]], y[token, down["inputs"] :], activations[token])
+            prepare(down, activations[token], rows[token])
+        multiply(board, thread, model.tiles, down, rows, y)
+
+    head = model.matrices[-1]
+    while take_task(board, thread, len(draw_rows)):
+        draw = board[thread, TASK]
+        add(x[draw_rows[draw]], y[draw_rows[draw]])
+        norm(x[draw_rows[draw]], model.norms[-1], model.eps, activations[draw])
+        prepare(head, activations[draw], rows[draw])
+    multiply(board, thread, model.tiles, head, rows[: len(draw_rows)], logits)
+
+
+@threaded
+def run_step(board: np.ndarray, model: Weights, cache: np.ndarray, step: Step) -> None:
+    for thread in prange(len(board) - 1):
+        _run_thread(board, np.int64(thread), model, cache, step)

@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from engines.mini.cpu.layers import X86, FbgemmLinear
+from engines.mini.cpu.layers import cpu_linear
 from engines.mini.errors import UnsupportedModel
 from engines.mini.weights import Checkpoint
 
@@ -50,10 +50,10 @@ class DraftHead(nn.Module):
 
     def tune_for_cpu(self) -> None:
         """Swap each matmul for a 16-bit one that suits a few rows. It cannot be trained or saved afterwards."""
-        if X86:
-            for name, layer in list(self.named_children()):
-                setattr(self, name, FbgemmLinear(layer.weight.data, layer.bias.data))  # type: ignore[arg-type]
-            vars(self)["score"] = FbgemmLinear(self.output, None)
+        for name in ("mix", "gate_up", "down"):
+            layer = getattr(self, name)
+            setattr(self, name, cpu_linear(layer.weight.half(), layer.bias))
+        vars(self)["score"] = cpu_linear(self.output.half())
 
     def save(self, path: Path) -> None:
         stored = {
