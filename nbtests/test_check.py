@@ -4,6 +4,7 @@ import json
 import math
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
@@ -14,7 +15,6 @@ from transformers import AutoModelForCausalLM, TopPLogitsWarper
 from engines.adapters import load_engine
 from engines.checkpoints import rounded_checkpoint
 from engines.mini import sampling
-from engines.mini.cpu.layers import X86
 from engines.mini.weights import load_decoder
 from engines.models import CPU_MODEL, model_name
 from engines.protocol import Capacity, Details, Request
@@ -66,25 +66,29 @@ def assert_healthy_pass_and_faults_fail(verdict, plant, faulty_seeds=(0, 1)):
         assert not any(each["passed"] for each in faulty), (fault, faulty)
 
 
-def plant_in_compiled_step(patch, fault):
+def plant_in_compiled_step(patch, fault, frequencies=None):
     """The compiled function itself runs, on arguments that make it compute what the faulty source would."""
     from engines.mini.cpu import runner
 
     run_step = runner.run_step
 
-    def faulty(x, weights, cache, slots, ends, threads):
-        if fault == "RoPE off by one":  # one more slot in front, which a window then hides
-            weights = weights._replace(windows=np.full_like(weights.windows, ends.max()))
-            slots, ends = np.pad(slots, [(0, 0), (1, 0)]), ends + 1
+    def faulty(board, weights, cache, step):
+        tiles = weights.tiles[weights.matrices["start"][-4] : weights.matrices["start"][-3]]  # the last layer's `out`
+        saved = tiles.copy()
+        if len(step.x) > len(step.draw_rows):  # a prefill stays healthy, so that the fault is a subtle one
+            pass
+        elif fault == "RoPE off by one":
+            cos, sin = step.rope.swapaxes(0, 1)
+            turned = (cos + 1j * sin) * np.exp(1j * frequencies)
+            step = step._replace(rope=np.stack([turned.real, turned.imag], axis=1).astype(np.float32))
         elif fault == "last attention skipped":
-            tiles, scales, bias = weights.out
-            weights = weights._replace(out=(tiles, np.concatenate([scales[:-1], 0 * scales[-1:]]), bias))
+            tiles[:] = 0
         elif fault == "last 3 layers dropped":
             weights = weights._replace(windows=weights.windows[:-3])
-        logits = run_step(x, weights, cache, slots, ends, threads)
+        run_step(board, weights, cache, step)
+        tiles[:] = saved
         if fault == "fourth lane":
-            logits[3::4] *= 1.05  # which changes no greedy token
-        return logits
+            step.logits[3::4] *= 1.05  # which changes no greedy token
 
     patch.setattr(runner, "run_step", faulty)
 
@@ -104,11 +108,12 @@ def broken(model, fault):
         yield patch
 
 
-@pytest.mark.skipif(not X86, reason="needs an x86 CPU")
 def test_the_compiled_cpu_step(monkeypatch):
     monkeypatch.setenv("TPS_DEVICE", "cpu")
-    with checker(load_engine("mini+int8", CPU_MODEL), reply_tokens=8) as verdict:
-        assert_healthy_pass_and_faults_fail(verdict, plant_in_compiled_step)
+    engine = load_engine("mini+int8", CPU_MODEL)
+    plant = partial(plant_in_compiled_step, frequencies=engine.engine.runner.frequencies)
+    with checker(engine, reply_tokens=8) as verdict:
+        assert_healthy_pass_and_faults_fail(verdict, plant)
 
 
 @pytest.mark.parametrize("name", ["mini+bf16+eager", *["mini+fp16+eager"] * GPU])
@@ -163,7 +168,6 @@ def test_the_triton_path(name, save_model):
         assert_healthy_pass_and_faults_fail(verdict, plant, faulty_seeds=range(10 if GPU else 1))
 
 
-@pytest.mark.skipif(not X86, reason="needs an x86 CPU")
 def test_every_lane_of_a_batch_is_checked(monkeypatch):
     monkeypatch.setenv("TPS_DEVICE", "cpu")
     with checker(load_engine("mini+int8", "random:tiny", Capacity(32, 80)), users=32, reply_tokens=4) as verdict:
@@ -172,7 +176,6 @@ def test_every_lane_of_a_batch_is_checked(monkeypatch):
         assert not verdict(0)["passed"]
 
 
-@pytest.mark.skipif(not X86, reason="needs an x86 CPU")
 def test_bench_refuses_a_faulty_step_and_its_perplexity_shows_the_fault(monkeypatch, tps):
     monkeypatch.setenv("TPS_DEVICE", "cpu")
     monkeypatch.setattr(agreement, "EVALUATION_TOKENS", 128)

@@ -1,22 +1,26 @@
-"""The CPU's compiled 8-bit kernels, against float64 arithmetic and Hugging Face with the same rounded weights."""
+"""The CPU's compiled kernels, against float64 arithmetic and Hugging Face with the same rounded weights."""
 
 import os
 import random
 import subprocess
 import sys
 
+import numba
 import numpy as np
 import pytest
 import torch
 from speculating import FREE, Oracle, continuation, finish
 from test_mini import LAYOUTS
 
-from engines.mini import rounding
+from engines.checkpoints import rounded_checkpoint
+from engines.errors import CourseError
+from engines.mini import rounding, sampling
 from engines.mini.cpu.attention import exp
-from engines.mini.cpu.layers import X86
+from engines.mini.cpu.layers import narrowest
 from engines.mini.cpu.matmul import TiledLinear
 from engines.mini.cpu.runner import CompiledRunner
-from engines.mini.sampling import SamplingParams
+from engines.mini.cpu.sampling import sample_compiled
+from engines.mini.sampling import Draw, SamplingParams, choose
 from engines.mini.scheduler import Scheduler
 from engines.mini.sequence import Sequence
 from engines.mini.speculation.loop import SpeculativeScheduler
@@ -24,28 +28,48 @@ from engines.mini.speculation.policy import SpeculationPolicy
 from engines.mini.weights import load_decoder
 from helpers import load_engine
 
-pytestmark = pytest.mark.skipif(not X86, reason="needs an x86 CPU")
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+FLOATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+TOLERANCES = {"fp32": 2e-6, "bf16": 2e-6, "fp16": 2e-6, "int8": 2e-4, "int4": 2e-4}
 
 
-def relative_error(x, weight, bias=None):
-    rounded = rounding.round_rows(weight)
-    expected = x.double() @ rounding.dequantize(*rounded).double().T + (0 if bias is None else bias)
-    return ((TiledLinear(rounded, bias)(x) - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
+def relative_error(form, x, weight, bias=None, group=64):
+    if form in FLOATS:
+        stored = exact = weight.to(FLOATS[form])
+    else:
+        stored = rounding.round_rows(weight) if form == "int8" else rounding.round_to_groups(weight, 4, group)
+        exact = rounding.dequantize(*stored)
+    expected = x.double() @ exact.double().T + (0 if bias is None else bias)
+    found = TiledLinear(stored, bias, bits=4 if form == "int4" else 8)(x)
+    return ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_a_product_of_any_shape_and_size_of_input(seed):
-    draw, _ = random.Random(seed), torch.manual_seed(seed)
-    count, outputs, inputs = 1 + seed % 10, draw.randint(8, 100), 64 * draw.randint(1, 6)
-    x = torch.randn(2, count, inputs)[seed % 2] * 10.0 ** torch.randint(-6, 7, (count, 1))
-    assert relative_error(x, torch.randn(outputs, inputs), torch.randn(outputs) if seed % 3 else None) < 2e-4
+@pytest.mark.parametrize("form", TOLERANCES)
+def test_a_matmul_of_any_shape_and_size_of_input(form):
+    draw, _ = random.Random(0), torch.manual_seed(0)
+    for count in range(1, 15):
+        group = draw.choice([64, 128])
+        outputs, inputs = draw.randint(8, 100), draw.randint(1, 400) if form in FLOATS else group * draw.randint(1, 6)
+        x = torch.randn(count, inputs) * 10.0 ** torch.randint(-6, 7, (count, 1))
+        bias = torch.randn(outputs) if count % 3 else None
+        assert relative_error(form, x, torch.randn(outputs, inputs), bias, group) < TOLERANCES[form]
 
 
-@pytest.mark.parametrize("inputs", [64, 1536, 28672])
-def test_sums_do_not_overflow_when_every_term_is_at_its_largest(inputs):
+@pytest.mark.parametrize("dtype", FLOATS.values())
+def test_float_weights_keep_every_bit_and_take_no_more_room_than_they_need(dtype):
+    torch.manual_seed(0)
+    sizes = torch.logspace(-7, 3, 64) if dtype == torch.float16 else torch.logspace(-30, 30, 64)
+    weight = (torch.randn(32, 64) * sizes).to(dtype).float()
+    layer = TiledLinear(narrowest(weight))
+    assert torch.equal(layer(torch.eye(64)), weight.T)
+    assert layer.tiles.nbytes == weight.numel() * dtype.itemsize
+
+
+@pytest.mark.parametrize("form", ["int8", "int4"])
+@pytest.mark.parametrize("inputs", [128, 1536, 28672])
+def test_sums_do_not_overflow_when_every_term_is_at_its_largest(form, inputs):
     x = torch.tensor([[1.0], [-1.0]]).expand(2, inputs)
-    assert relative_error(x, torch.ones(32, inputs)) < 2e-3
+    assert relative_error(form, x, torch.ones(32, inputs), group=128) < 2e-3
 
 
 def test_an_input_of_zeros_gives_the_bias():
@@ -61,39 +85,88 @@ def test_an_input_of_another_width_is_refused(width):
 
 def test_exp():
     points = np.linspace(-87, 87, 2001, dtype=np.float32)
-    np.testing.assert_allclose(list(map(exp, points)), np.exp(points.astype(float)), rtol=1e-5)
-    assert 0 <= exp(np.float32(-1e30)) < 1e-37
+    call = numba.njit(lambda x: exp(x))  # only compiled code can call a kernel
+    np.testing.assert_allclose(list(map(call, points)), np.exp(points.astype(float)), rtol=1e-5)
+    assert 0 <= call(np.float32(-1e30)) < 1e-37
 
 
-def rounded_pair(save_model, layout, **settings):
-    """Hugging Face's model with its matrices rounded and restored, and a runner whose unused cache holds NaN."""
-    reference, folder = save_model(layout, **SIZES | settings)
-    for layer in reference.modules():
+@pytest.mark.parametrize("seed", range(10))
+def test_the_compiled_sampler_chooses_the_tokens_of_the_plain_one(seed):
+    draw = random.Random(seed)
+    logits = 3 * torch.randn(100, draw.choice([5, 300]), generator=torch.Generator().manual_seed(seed))
+    logits[:, 1] = -torch.inf
+    logits[:, 2] = logits[:, 3]
+    choices = {"temperature": [0, 1e-9, 0.7, 2], "top_p": [1, 0.9, 0.3], "top_k": [0, 1, 4, 999], "min_p": [0, 0.1, 1]}
+    rules = [{name: draw.choice(values) for name, values in choices.items()} for _ in logits]
+    draws = [Draw(SamplingParams(**rule), position) for position, rule in enumerate(rules)]
+    assert choose(logits, draws, sample_compiled) == choose(logits, draws)
+    with pytest.raises(CourseError, match="not finite"):
+        choose(logits[:1] * torch.nan, [Draw(SamplingParams(1.0), 0)], sample_compiled)
+
+
+def test_a_sampling_rule_that_the_compiled_sampler_lacks_is_still_followed(monkeypatch):
+    monkeypatch.setattr(sampling, "sample", lambda logits, settings: settings["always"].long())
+    settings = sampling.batch_settings([Draw(SamplingParams(1.0), 0)]) | {"always": np.array([7.0])}
+    assert sample_compiled(torch.zeros(1, 300), settings) == [7]
+
+
+def rounded(reference, form):
+    """Hugging Face's model with its matrices quantized and dequantized. The head always has 8 bits."""
+    for name, layer in reference.named_modules():
         if isinstance(layer, torch.nn.Linear):  # a new parameter, because a tied embedding stays unrounded
-            restored = rounding.dequantize(*rounding.round_rows(layer.weight))
-            layer.weight = torch.nn.Parameter(restored, requires_grad=False)
-    runner = CompiledRunner(load_decoder(folder, int8=True), blocks=7, max_num_seqs=3)
-    runner.cache.fill_(torch.nan)
-    return reference, runner
+            four_bits = form == "int4" and name != "lm_head"
+            parts = rounding.round_to_groups(layer.weight, 4, 64) if four_bits else rounding.round_rows(layer.weight)
+            layer.weight = torch.nn.Parameter(rounding.dequantize(*parts), requires_grad=False)
+    return reference
 
 
-@pytest.mark.parametrize(("layout", "settings"), LAYOUTS.values(), ids=LAYOUTS)
-def test_every_layout_gives_hugging_faces_states_and_tokens(save_model, layout, settings):
-    reference, runner = rounded_pair(save_model, layout, **settings)
+def assert_follows(reference, runner, tolerance):
     draw, scheduler = random.Random(0), Scheduler(runner, max_num_batched_tokens=24)
+    runner.cache.fill_(torch.nan)
     for index, length in enumerate([1, 30, 17, 5]):
         scheduler.add(Sequence(draw.choices(range(300), k=length), 9 + 3 * index))
     while scheduler.busy:
         grown = scheduler.step()
         for sequence, logits in zip(grown, runner.model.logits(runner.hidden_states) if grown else [], strict=True):
             expected = reference(torch.tensor([sequence.prompt + sequence.reply[:-1]])).logits[0, -1]
-            torch.testing.assert_close(logits, expected, atol=0.01, rtol=0)
-            assert expected[sequence.reply[-1]] > expected.max() - 0.02
+            torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0)
+            assert expected[sequence.reply[-1]] > expected.max() - 2 * tolerance
+
+
+@pytest.mark.parametrize(("layout", "settings"), LAYOUTS.values(), ids=LAYOUTS)
+def test_every_layout_gives_hugging_faces_states_and_tokens(save_model, layout, settings):
+    reference, folder = save_model(layout, **settings)
+    assert_follows(reference, CompiledRunner(load_decoder(folder), blocks=7, max_num_seqs=3), 2e-4)
+
+
+@pytest.mark.parametrize("form", ["int8", "int4"])
+def test_quantized_steps_give_the_states_of_their_rounded_weights(save_model, form):
+    reference, folder = save_model("qwen2", **SIZES)
+    reference = rounded(reference, form)
+    stored = rounded_checkpoint(folder, "awq", 64) if form == "int4" else folder
+    assert_follows(reference, CompiledRunner(load_decoder(stored, int8=True), blocks=7, max_num_seqs=3), 0.01)
+
+
+def test_long_prompts_take_the_eager_path_and_share_its_cache(save_model, monkeypatch):
+    monkeypatch.setattr("engines.mini.cpu.runner.FEW_TOKENS", 4)
+    monkeypatch.setattr("engines.mini.cpu.runner.SHORT_CONTEXT", 20)
+    reference, folder = save_model("llama")
+    assert_follows(reference, CompiledRunner(load_decoder(folder), blocks=7, max_num_seqs=3), 2e-4)
+
+
+@pytest.mark.parametrize("threads", [1, 3, 8])
+def test_the_threads_that_run_do_the_work_of_those_that_do_not(save_model, monkeypatch, threads):
+    """The step is divided among more threads than there are, so some begin only when the others have finished."""
+    monkeypatch.setattr("engines.mini.cpu.runner.share_threads", lambda: threads)
+    reference, folder = save_model("llama")
+    assert_follows(reference, CompiledRunner(load_decoder(folder), blocks=7, max_num_seqs=3), 2e-4)
 
 
 @pytest.mark.parametrize("window", [None, 3])
 def test_trees_of_guesses_leave_greedy_and_sampled_replies_alone(save_model, window):
-    reference, runner = rounded_pair(save_model, "mistral", sliding_window=window, vocab_size=24)
+    reference, folder = save_model("mistral", sliding_window=window, vocab_size=24)
+    runner = CompiledRunner(load_decoder(folder), blocks=7, max_num_seqs=3)
+    runner.cache.fill_(torch.nan)
     sequences = [Sequence([user] * (3 + 9 * user), 20, SamplingParams(user % 2, 0.9, seed=1)) for user in range(3)]
     expected = {sequence: continuation(reference, sequence) for sequence in sequences}
     growth = finish(
@@ -103,19 +176,19 @@ def test_trees_of_guesses_leave_greedy_and_sampled_replies_alone(save_model, win
     assert [sequence.reply for sequence in sequences] == list(expected.values()) and max(growth) > 2
 
 
-@pytest.mark.parametrize(("options", "native"), [("", True), ("+ngram", True), ("+eager", False), ("+bf16", False)])
-def test_which_engines_get_the_compiled_step(monkeypatch, options, native):
+@pytest.mark.parametrize("options", ["", "+int8", "+int4", "+int8+ngram", "+eager", "+int8+bf16"])
+def test_which_engines_get_the_compiled_step(monkeypatch, options):
     monkeypatch.setenv("TPS_DEVICE", "cpu")
-    with load_engine(f"mini+int8{options}", "random:tiny") as loaded:
-        assert isinstance(loaded.engine.runner, CompiledRunner) == native
+    with load_engine(f"mini{options}", "random:tiny") as loaded:
+        assert isinstance(loaded.engine.runner, CompiledRunner) != options.endswith(("eager", "bf16"))
         assert len(loaded.complete(loaded.model.request("Hello", 4)).tokens) == 4
 
 
 def test_a_processor_without_wide_vectors_is_right_too_and_the_thread_count_is_kept():
     script = (
         "import torch, test_native as tests; from engines.mini.cpu.tile import TILE;"
-        "error = tests.relative_error(torch.randn(5, 128), torch.randn(40, 128));"
-        "print(TILE, bool(error < 2e-4), torch.get_num_threads())"
+        "[tests.test_a_matmul_of_any_shape_and_size_of_input(form) for form in tests.TOLERANCES];"
+        "print(TILE, torch.get_num_threads())"
     )
     settings = {"NUMBA_CPU_NAME": "generic", "OMP_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "3"}
     run = subprocess.run(
@@ -125,4 +198,4 @@ def test_a_processor_without_wide_vectors_is_right_too_and_the_thread_count_is_k
         text=True,
         check=True,
     )
-    assert run.stdout.split() == ["16", "True", "1"]
+    assert run.stdout.split() == ["16", "1"]

@@ -12,7 +12,7 @@ from engines.mini import rounding
 from engines.mini.cache import StaticCache
 from engines.mini.calibrate import awq_factors
 from engines.mini.cpu.int8 import Int8Linear
-from engines.mini.cpu.layers import CpuInt4Linear
+from engines.mini.cpu.layers import cpu_linear
 from engines.mini.gpu.packed import PackedLinear
 from engines.models import CPU_MODEL, Model
 from helpers.measure.agreement import evaluation_tokens
@@ -67,7 +67,7 @@ def test_a_width_that_does_not_divide_is_refused(save_model):
 
 def cpu_layer(rounded, bits, bias):
     codes, scales, _ = rounded
-    return CpuInt4Linear(rounded, bias) if bits == 4 else Int8Linear((codes.short() - 128).char(), scales[:, 0], bias)
+    return cpu_linear(rounded, bias, 4) if bits == 4 else Int8Linear((codes.short() - 128).char(), scales[:, 0], bias)
 
 
 @pytest.mark.parametrize("layer", [PackedLinear, cpu_layer])

@@ -8,6 +8,8 @@ from safetensors.torch import load_file, save_file
 from engines.adapters.registry import Spec
 from engines.adapters.sizes import Sizes
 from engines.checkpoints import rounded_checkpoint
+from engines.mini.cpu.runner import weights_of
+from engines.mini.weights import load_decoder
 from engines.protocol import Request
 from helpers.measure.roofline import ceiling
 from helpers.measure.workloads import Workload
@@ -90,3 +92,11 @@ def test_other_families_hold_what_transformers_holds(tmp_path, layout):
     model = transformers.AutoModelForCausalLM.from_config(config)
     model.save_pretrained(tmp_path)
     assert Sizes.of(FP32, tmp_path, "cpu").weights == size_of(model)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_mini_on_a_cpu_reads_its_matrices_at_the_checkpoints_width(save_model, dtype):
+    model, folder = save_model("llama", vocab_size=320, hidden_size=64, intermediate_size=64, num_attention_heads=4)
+    model.to(dtype).save_pretrained(folder)
+    held = weights_of(load_decoder(folder))
+    assert Sizes.of(Spec.parse("mini"), folder, "cpu").read_per_step == held.tiles.nbytes + held.norms.nbytes

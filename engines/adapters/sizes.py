@@ -67,15 +67,17 @@ class Sizes:
         stored = getattr(whole, "quantization_config", None) or {}
         group = stored.get("group_size") or (int4_group(config) if spec.quantization == "int4" else 128)
         float_bytes = dtype_of(spec, device).itemsize
-        matrix_bytes = matrix_bits(spec.quantization, group) / 8 if spec.quantization else float_bytes
-        head_bytes = 1 if spec.quantization in ("int8", "int4") else float_bytes  # vendors leave it in floats
+        repacked = (spec.name, device) == ("mini", "cpu")  # it keeps a 16-bit checkpoint's matrices in 16 bits
+        weight_bytes = 2 if repacked and whole.dtype in (torch.bfloat16, torch.float16) else float_bytes
+        matrix_bytes = matrix_bits(spec.quantization, group) / 8 if spec.quantization else weight_bytes
+        head_bytes = 1 if spec.quantization in ("int8", "int4") else weight_bytes  # vendors leave it in floats
         devices = spec.ranks if spec.ranks and (device == "cuda" or is_rank()) else 1  # these sizes are for one of them
 
         counts = _count_parameters(folder, config)
         table = config.vocab_size * config.hidden_size
         dense = counts["matrices"] * matrix_bytes / devices + table * head_bytes + counts["others"] * float_bytes
         experts = counts["experts"] * matrix_bytes / devices
-        head_is_table = getattr(whole, "tie_word_embeddings", False) and head_bytes > 1
+        head_is_table = getattr(whole, "tie_word_embeddings", False) and head_bytes > 1 and not repacked
         unread = (counts["unread"] + (0 if head_is_table else table)) * float_bytes
         active_share = first_setting(config, *EXPERTS_PER_TOKEN) / max(first_setting(config, *EXPERTS), 1) or 1.0
 

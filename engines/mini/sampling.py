@@ -1,6 +1,7 @@
 """Choose the next token from its logits. On the CPU and the GPU alike, `greedy` or `sample` does that.
 
 To add a rule of your own, give `SamplingParams` an int or float field and use it in `sample`. That is all.
+The compiled CPU step has a faster copy of `sample`, which it stops using when there is a field that the copy lacks.
 """
 
 import random
@@ -16,6 +17,7 @@ from engines.mini.errors import CourseError
 
 # It is given the token ids so far, prompt included, and the next token's logits [vocabulary]. It returns new logits.
 LogitsHook = Callable[[list[int], Tensor], Tensor]
+Sampler = Callable[[Tensor, dict[str, np.ndarray]], list[int]]  # from logits and `batch_settings` to tokens
 NO_TOKEN = -1  # chosen when the logits are not finite, because a GPU cannot raise an error in the middle of a step
 
 
@@ -101,7 +103,12 @@ def pick(weights: Tensor, uniform: Tensor) -> Tensor:
     return torch.searchsorted(ends, point, right=True)[:, 0]
 
 
-def choose(logits: Tensor, draws: list[Draw]) -> list[int]:
+def sample_draws(logits: Tensor, settings: dict[str, np.ndarray]) -> list[int]:
+    on_device = {name: torch.from_numpy(values).to(logits.device) for name, values in settings.items()}
+    return sample(logits, on_device).tolist()
+
+
+def choose(logits: Tensor, draws: list[Draw], sampler: Sampler = sample_draws) -> list[int]:
     """Apply each row's logits hook, and then choose its token. The logits are [B, vocabulary]."""
     if any(draw.params.logits_hook for draw in draws):
         logits = logits.to(torch.float32, copy=True)  # a hook may change its row in place
@@ -110,8 +117,7 @@ def choose(logits: Tensor, draws: list[Draw]) -> list[int]:
                 logits[row] = draw.params.logits_hook(list(draw.history), logits[row])
     if not any(draw.params.temperature for draw in draws):
         return checked(greedy(logits).tolist())
-    settings = {name: torch.from_numpy(values).to(logits.device) for name, values in batch_settings(draws).items()}
-    return checked(sample(logits, settings).tolist())
+    return checked(sampler(logits, batch_settings(draws)))
 
 
 def checked(tokens: list[int]) -> list[int]:

@@ -18,12 +18,16 @@ def kernel(function: Callable[..., Any]) -> Any:
     return numba.njit(function, _nrt=False, no_cpython_wrapper=True, **OPTIONS)
 
 
-def threaded(function: Callable[..., Any]) -> Any:
-    """A function that Python calls, whose `prange` loop starts the threads. It is compiled once, and kept on disk."""
+def compiled(function: Callable[..., Any], **options: Any) -> Any:
+    """A function that Python calls. It is compiled for this processor on its first call, and kept on disk."""
     # Numba's cache would miss an edit to a kernel in another file, and would mix up code with and without index checks.
     function.__qualname__ += f"_{SOURCES:x}_{numba.config.BOUNDSCHECK}"
-    only_prange = dict.fromkeys(["reduction", "inplace_binop", "setitem", "numpy"], False)
-    return numba.njit(function, parallel=only_prange, cache=True, nogil=True, **OPTIONS)
+    return numba.njit(function, cache=True, nogil=True, **OPTIONS, **options)
+
+
+def threaded(function: Callable[..., Any]) -> Any:
+    """The same, and its `prange` loop starts the threads."""
+    return compiled(function, parallel=dict.fromkeys(["reduction", "inplace_binop", "setitem", "numpy"], False))
 
 
 def share_threads() -> int:

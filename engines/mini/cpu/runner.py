@@ -9,11 +9,12 @@ import torch
 from engines.mini.cpu.attention import LANES
 from engines.mini.cpu.compiling import share_threads
 from engines.mini.cpu.matmul import ROW_PADDING, TiledLinear, aligned_words
+from engines.mini.cpu.sampling import sample_compiled
 from engines.mini.cpu.step import PHASES_PER_LAYER, Step, Weights, run_step
 from engines.mini.cpu.tasks import new_board
 from engines.mini.model import Decoder
 from engines.mini.paged import EagerRunner, flatten, slots_of
-from engines.mini.sampling import choose
+from engines.mini.sampling import SamplingParams, choose
 from engines.mini.sequence import Chunk, Sequence
 
 # PyTorch's attention shares each key among many queries, so it is the faster one for many tokens with a long context.
@@ -82,7 +83,7 @@ class CompiledRunner(EagerRunner):
         self.padded_vocabulary = head.padded_outputs
         super().__init__(model, blocks, max_num_seqs)
         # One made-up step makes Numba compile now, and not in the middle of a reply.
-        self.run([Chunk(Sequence([], 1, reply=[0], block_table=[0]), 0, 1)])
+        self.run([Chunk(Sequence([], 1, SamplingParams(temperature=1.0), reply=[0], block_table=[0]), 0, 1)])
 
     def run(self, chunks: list[Chunk]) -> list[int]:
         if any(chunk.count > FEW_TOKENS and chunk.end > SHORT_CONTEXT for chunk in chunks):
@@ -114,4 +115,4 @@ class CompiledRunner(EagerRunner):
         self.hidden_states = torch.from_numpy(step.x[step.draw_rows])
         if not draws:
             return []
-        return choose(torch.from_numpy(step.logits[:, : len(self.embedding)]), draws)
+        return choose(torch.from_numpy(step.logits[:, : len(self.embedding)]), draws, sample_compiled)
