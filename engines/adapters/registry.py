@@ -38,6 +38,10 @@ class Kind:
     own_class: Any = None  # for an engine that the user wrote
 
 
+def int8_by_default(options: frozenset[str]) -> list[str]:
+    return [] if "int4" in options else ["int8"]
+
+
 KINDS = {
     "hf": Kind("hf:HuggingFace", (FLOATS, ("compile", "ngram", "draft")), option_needs={"compile": needs.cpp_compiler}),
     "mini": Kind(
@@ -66,9 +70,11 @@ KINDS = {
         private_network=True,
     ),
     "ort-genai": Kind(
-        "peers:OrtGenAi", (("int8",),), module="onnxruntime_genai", cpu_only=True, implied=lambda _: ["int8"]
+        "peers:OrtGenAi", (("int8", "int4"),), module="onnxruntime_genai", cpu_only=True, implied=int8_by_default
     ),
-    "llama-cpp": Kind("peers:LlamaCpp", (("int8",),), module="llama_cpp", cpu_only=True, implied=lambda _: ["int8"]),
+    "llama-cpp": Kind(
+        "peers:LlamaCpp", (("int8", "int4"),), module="llama_cpp", cpu_only=True, implied=int8_by_default
+    ),
     "turbomind": Kind(
         "turbomind:TurboMind", (*VENDOR_FORMATS, ("v0.17",)), refuse=refusals.turbomind, paged=True, vendor=True
     ),

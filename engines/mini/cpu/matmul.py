@@ -74,7 +74,13 @@ def multiply(
 
 @kernel
 def _linear(
-    board: np.ndarray, thread: int, weights: np.ndarray, matrix: np.record, x: np.ndarray, rows: np.ndarray, y: np.ndarray
+    board: np.ndarray,
+    thread: int,
+    weights: np.ndarray,
+    matrix: np.record,
+    x: np.ndarray,
+    rows: np.ndarray,
+    y: np.ndarray,
 ) -> None:
     while take_task(board, thread, len(x)):
         token = board[thread, TASK]

@@ -23,7 +23,7 @@ def _sum_from(weights: np.ndarray, least: float, counting: bool) -> float:
 
 @kernel
 def _cutoff(weights: np.ndarray, goal: float, counting: bool) -> float:
-    """The largest `least` at which `_sum_from` reaches the goal. Positive floats rank as their bits, so bisect those."""
+    """The largest `least` at which `_sum_from` reaches the goal, by bisection. Positive floats rank as their bits."""
     low = 0
     high = np.int64(np.float32(1).view(np.int32))
     while low < high:
