@@ -2,15 +2,23 @@
 
 import zlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numba
 import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from engines.mini.cpu.vectors import INDEX
 
 SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 FILL_VECTORS = {"reassoc", "contract", "nsz", "arcp"}  # sums may be reordered, and infinities still count
 OPTIONS: dict[str, Any] = {"fastmath": FILL_VECTORS, "error_model": "numpy", "no_cfunc_wrapper": True}
+ENTRY = ir.FunctionType(ir.VoidType(), [INDEX, INDEX])  # it takes a thread's number and the address of its arguments
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -25,9 +33,40 @@ def compiled(function: Callable[..., Any], **options: Any) -> Any:
     return numba.njit(function, cache=True, nogil=True, **OPTIONS, **options)
 
 
-def threaded(function: Callable[..., Any]) -> Any:
-    """The same, and its `prange` loop starts the threads."""
-    return compiled(function, parallel=dict.fromkeys(["reduction", "inplace_binop", "setitem", "numpy"], False))
+@intrinsic
+def bind(typing: Any, function: Any, arguments: Any) -> Any:
+    """For `run_threads`: the addresses of code that calls function(thread, *arguments), and of those arguments."""
+    wanted = function.get_call_type(typing, (types.int64, *arguments), {})
+    callee = function.dispatcher.overloads[wanted.args]
+
+    def write(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        stored = cgutils.alloca_once_value(builder, values[1])
+        entry = ir.Function(builder.module, ENTRY, f"entry_{function.dispatcher.__name__}")
+        entry.linkage = "internal"
+        body = ir.IRBuilder(entry.append_basic_block())
+        loaded = cgutils.unpack_tuple(body, body.load(body.inttoptr(entry.args[1], stored.type)))
+        context.call_internal_no_propagate(body, callee.fndesc, wanted, [entry.args[0], *loaded])
+        body.ret_void()
+        context.add_linking_libs([callee.library])
+        addresses = [builder.ptrtoint(pointer, INDEX) for pointer in (entry, stored)]
+        return context.make_tuple(builder, signature.return_type, addresses)
+
+    return types.UniTuple(types.int64, 2)(function, arguments), write
+
+
+@intrinsic
+def _call(_: Any, entry: Any, thread: Any, arguments: Any) -> Any:
+    def write(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        builder.call(builder.inttoptr(values[0], ENTRY.as_pointer()), values[1:])
+
+    return types.void(types.int64, types.int64, types.int64), write
+
+
+@partial(compiled, parallel=True)
+def run_threads(threads: int, entry: int, arguments: int) -> None:
+    """It calls by address, because Numba compiles whatever a `prange` loop calls by name four more times."""
+    for thread in numba.prange(threads):
+        _call(entry, thread, arguments)
 
 
 def share_threads() -> int:

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numba import float32, prange
+from numba import float32
 from torch import Tensor, nn
 
-from engines.mini.cpu.compiling import kernel, share_threads, threaded
+from engines.mini.cpu.compiling import bind, compiled, kernel, run_threads, share_threads
 from engines.mini.cpu.tasks import TASK, new_board, take_task
 from engines.mini.cpu.tile import TILE, TOKENS_TOGETHER, Format, multiply_tile, pack_codes, pack_floats
 from engines.mini.cpu.vectors import CACHE_LINE
@@ -74,8 +74,8 @@ def multiply(
 
 @kernel
 def _linear(
-    board: np.ndarray,
     thread: int,
+    board: np.ndarray,
     weights: np.ndarray,
     matrix: np.record,
     x: np.ndarray,
@@ -88,12 +88,11 @@ def _linear(
     multiply(board, thread, weights, matrix, rows, y)
 
 
-@threaded
+@compiled
 def linear(
     board: np.ndarray, weights: np.ndarray, matrices: np.ndarray, x: np.ndarray, rows: np.ndarray, y: np.ndarray
 ) -> None:
-    for thread in prange(len(board) - 1):
-        _linear(board, np.int64(thread), weights, matrices[0], x, rows, y)
+    run_threads(len(board) - 1, *bind(_linear, (board, weights, matrices[0], x, rows, y)))
 
 
 def aligned_words(count: int) -> np.ndarray:

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import float32, prange
+from numba import float32
 
 from engines.mini.cpu.attention import attend, exp, merge
-from engines.mini.cpu.compiling import kernel, threaded
+from engines.mini.cpu.compiling import bind, compiled, kernel, run_threads
 from engines.mini.cpu.matmul import multiply, prepare
 from engines.mini.cpu.tasks import TASK, take_task
 
@@ -85,7 +85,7 @@ def swiglu(gate: np.ndarray, up: np.ndarray, y: np.ndarray) -> None:
 
 
 @kernel
-def _run_thread(board: np.ndarray, thread: int, model: Weights, cache: np.ndarray, step: Step) -> None:
+def _run_thread(thread: int, board: np.ndarray, model: Weights, cache: np.ndarray, step: Step) -> None:
     """Each `while` loop is a phase, and so is each `multiply`. Nothing is written outside of them."""
     x, rope, slots, ends, draw_rows, logits, activations, rows, y, scores, parts = step
     count, splits, heads, _ = parts.shape
@@ -140,7 +140,6 @@ def _run_thread(board: np.ndarray, thread: int, model: Weights, cache: np.ndarra
     multiply(board, thread, model.tiles, head, rows[: len(draw_rows)], logits)
 
 
-@threaded
+@compiled
 def run_step(board: np.ndarray, model: Weights, cache: np.ndarray, step: Step) -> None:
-    for thread in prange(len(board) - 1):
-        _run_thread(board, np.int64(thread), model, cache, step)
+    run_threads(len(board) - 1, *bind(_run_thread, (board, model, cache, step)))
