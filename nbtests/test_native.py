@@ -72,6 +72,14 @@ def test_sums_do_not_overflow_when_every_term_is_at_its_largest(form, inputs):
     assert relative_error(form, x, torch.ones(32, inputs), group=128) < 2e-3
 
 
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_long_prompt_in_bf16_on_a_cpu_that_has_it(monkeypatch, biased):
+    monkeypatch.setattr("engines.mini.cpu.matmul.NATIVE_BF16", True)
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(300, 64).bfloat16(), torch.randn(40, 64), torch.randn(40) if biased else None
+    assert relative_error("bf16", x, weight, bias) < 0.01
+
+
 def test_an_input_of_zeros_gives_the_bias():
     bias = torch.randn(32)
     assert torch.equal(TiledLinear(rounding.round_rows(torch.randn(32, 64)), bias)(torch.zeros(1, 64))[0], bias)

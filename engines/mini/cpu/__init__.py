@@ -1,5 +1,5 @@
-"""The fast paths for a CPU. `layers` holds float and 4-bit layers that call PyTorch's own kernels.
+"""The fast path for a CPU: a whole step in one call, which Numba compiles from Python, for x86 and Arm alike.
 
-`int8` is an 8-bit linear layer for any CPU. The other files are a whole decode step for 8-bit weights on x86, which
-Numba compiles from Python. Read `matmul` and `step` first, then `attention`, `tile`, `compiling` and `runner`.
+Read `step` first, then `tasks` (how threads share it), `matmul` and `tile`, `attention`, `sampling` and `runner`.
+`vectors` and `compiling` are their tools. `layers` is what the loader calls, and `int8` is lesson 07's simpler layer.
 """

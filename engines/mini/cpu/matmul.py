@@ -7,6 +7,7 @@ from numba import float32
 from torch import Tensor, nn
 
 from engines.mini.cpu.compiling import bind, compiled, kernel, run_threads, share_threads
+from engines.mini.cpu.layers import NATIVE_BF16
 from engines.mini.cpu.tasks import TASK, new_board, take_task
 from engines.mini.cpu.tile import TILE, TOKENS_TOGETHER, Format, multiply_tile, pack_codes, pack_floats
 from engines.mini.cpu.vectors import CACHE_LINE
@@ -15,6 +16,7 @@ from engines.mini.rounding import Quantized
 # Where a matrix starts in an int32 array of weights, and how to read it. A tile's `words` end with its bias, if any.
 MATRIX = np.dtype([(name, np.int64) for name in ("start", "tiles", "words", "format", "inputs", "group", "biased")])
 TILES_PER_TASK = 2
+MANY_TOKENS = 256  # an estimate of how many repay unpacking a matrix for `_multiply_in_bf16`, which was never timed
 ROW_PADDING = 16  # rows that are a power of two apart would compete for the same places in the CPU's cache
 
 
@@ -127,8 +129,23 @@ class TiledLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.inputs:  # compiled code would read past the end
             raise ValueError(f"This layer takes {self.inputs} inputs, and was given {x.shape[-1]}.")
+        if (
+            NATIVE_BF16
+            and x.dtype == torch.bfloat16
+            and self.format == Format.BF16
+            and x[..., 0].numel() >= MANY_TOKENS
+        ):
+            return self._multiply_in_bf16(x)
         inputs = np.ascontiguousarray(x.detach().float().numpy()).reshape(-1, self.inputs)
         rows = np.empty((len(inputs), self.inputs + ROW_PADDING), np.float32)
         y = np.empty((len(inputs), self.padded_outputs), np.float32)
         linear(new_board(share_threads(), phases=2), self.tiles, self.matrix, inputs, rows, y)
         return torch.from_numpy(y[:, : self.outputs].reshape(*x.shape[:-1], self.outputs)).to(x.dtype)
+
+    def _multiply_in_bf16(self, x: Tensor) -> Tensor:
+        """PyTorch's matmul uses a CPU's bf16 instructions, which do at least twice the arithmetic of its fp32 ones."""
+        tiles = torch.from_numpy(self.tiles).view(self.padded_outputs // TILE, -1, TILE)
+        words = tiles.transpose(1, 2).flatten(0, 1)[: self.outputs].contiguous()  # [out, in / 2], and then any bias
+        weight = words.view(torch.bfloat16)[:, : self.inputs]
+        bias = words[:, -1].view(torch.float32).bfloat16() if self.matrix["biased"] else None
+        return F.linear(x, weight, bias)
