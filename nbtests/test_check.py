@@ -4,7 +4,6 @@ import json
 import math
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
@@ -66,29 +65,29 @@ def assert_healthy_pass_and_faults_fail(verdict, plant, faulty_seeds=(0, 1)):
         assert not any(each["passed"] for each in faulty), (fault, faulty)
 
 
-def plant_in_compiled_step(patch, fault, frequencies=None):
+def plant_in_compiled_step(patch, fault):
     """The compiled function itself runs, on arguments that make it compute what the faulty source would."""
     from engines.mini.cpu import runner
 
     run_step = runner.run_step
 
-    def faulty(board, weights, cache, step):
+    def faulty(weights, cache, tokens, slots, draws, threads):
         tiles = weights.tiles[weights.matrices["start"][-4] : weights.matrices["start"][-3]]  # the last layer's `out`
         saved = tiles.copy()
-        if len(step.x) > len(step.draw_rows):  # a prefill stays healthy, so that the fault is a subtle one
+        if len(tokens) > draws:  # a prefill stays healthy, so that the fault is a subtle one
             pass
-        elif fault == "RoPE off by one":
-            cos, sin = step.rope.swapaxes(0, 1)
-            turned = (cos + 1j * sin) * np.exp(1j * frequencies)
-            step = step._replace(rope=np.stack([turned.real, turned.imag], axis=1).astype(np.float32))
+        elif fault == "RoPE off by one":  # one more slot in front, which a window then hides
+            weights = weights._replace(windows=np.full_like(weights.windows, slots.shape[1]))
+            slots, tokens = np.pad(slots, [(0, 0), (1, 0)]), tokens + np.array([0, 1, 0])
         elif fault == "last attention skipped":
             tiles[:] = 0
         elif fault == "last 3 layers dropped":
             weights = weights._replace(windows=weights.windows[:-3])
-        run_step(board, weights, cache, step)
+        states, logits = run_step(weights, cache, tokens, slots, draws, threads)
         tiles[:] = saved
         if fault == "fourth lane":
-            step.logits[3::4] *= 1.05  # which changes no greedy token
+            logits[3::4] *= 1.05  # which changes no greedy token
+        return states, logits
 
     patch.setattr(runner, "run_step", faulty)
 
@@ -110,10 +109,8 @@ def broken(model, fault):
 
 def test_the_compiled_cpu_step(monkeypatch):
     monkeypatch.setenv("TPS_DEVICE", "cpu")
-    engine = load_engine("mini+int8", CPU_MODEL)
-    plant = partial(plant_in_compiled_step, frequencies=engine.engine.runner.frequencies)
-    with checker(engine, reply_tokens=8) as verdict:
-        assert_healthy_pass_and_faults_fail(verdict, plant)
+    with checker(load_engine("mini+int8", CPU_MODEL), reply_tokens=8) as verdict:
+        assert_healthy_pass_and_faults_fail(verdict, plant_in_compiled_step)
 
 
 @pytest.mark.parametrize("name", ["mini+bf16+eager", *["mini+fp16+eager"] * GPU])

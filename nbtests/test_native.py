@@ -20,6 +20,7 @@ from engines.mini.cpu.layers import narrowest
 from engines.mini.cpu.matmul import TiledLinear
 from engines.mini.cpu.runner import CompiledRunner
 from engines.mini.cpu.sampling import sample_compiled
+from engines.mini.cpu.tasks import ThreadCount
 from engines.mini.sampling import Draw, SamplingParams, choose
 from engines.mini.scheduler import Scheduler
 from engines.mini.sequence import Sequence
@@ -165,9 +166,27 @@ def test_long_prompts_take_the_eager_path_and_share_its_cache(save_model, monkey
 @pytest.mark.parametrize("threads", [1, 3, 8])
 def test_the_threads_that_run_do_the_work_of_those_that_do_not(save_model, monkeypatch, threads):
     """The step is divided among more threads than there are, so some begin only when the others have finished."""
-    monkeypatch.setattr("engines.mini.cpu.runner.share_threads", lambda: threads)
+    monkeypatch.setattr("engines.mini.cpu.tasks.share_threads", lambda most: threads)
     reference, folder = save_model("llama")
     assert_follows(reference, CompiledRunner(load_decoder(folder), blocks=7, max_num_seqs=3), 2e-4)
+
+
+@pytest.mark.parametrize(("free_cores", "expected"), [(8, 8), (7.5, 8), (4, 4), (0.3, 1)])
+def test_a_busy_machine_gets_fewer_threads_and_all_of_them_return_afterwards(monkeypatch, free_cores, expected):
+    monkeypatch.setattr("engines.mini.cpu.tasks.share_threads", lambda most: min(most, 8))
+    count, used = ThreadCount(), []
+    for step in range(3000):  # of 10 ms each, and the machine is busy for the first 20 seconds
+        used.append(count.choose(step / 100))
+        count.record(used[-1], (step + 1) / 100, 0.01, 0.01 * min(used[-1], free_cores if step < 2000 else 8))
+    assert used[:2000].count(expected) > 1800 and set(used[2400:]) == {8}
+
+
+@pytest.mark.parametrize("token", [-1, 300])
+def test_a_token_outside_the_vocabulary_is_refused(save_model, token):
+    scheduler = Scheduler(CompiledRunner(load_decoder(save_model("llama")[1]), blocks=1))
+    scheduler.add(Sequence([token], 1))
+    with pytest.raises(IndexError, match="vocabulary of 300"):
+        scheduler.step()
 
 
 @pytest.mark.parametrize("window", [None, 3])

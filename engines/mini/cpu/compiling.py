@@ -1,8 +1,8 @@
 """How these kernels are compiled, and how many threads run them."""
 
+import sys
 import zlib
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,32 +26,11 @@ def kernel(function: Callable[..., Any]) -> Any:
     return numba.njit(function, _nrt=False, no_cpython_wrapper=True, **OPTIONS)
 
 
-def compiled(function: Callable[..., Any], **options: Any) -> Any:
+def compiled(function: Callable[..., Any]) -> Any:
     """A function that Python calls. It is compiled for this processor on its first call, and kept on disk."""
     # Numba's cache would miss an edit to a kernel in another file, and would mix up code with and without index checks.
     function.__qualname__ += f"_{SOURCES:x}_{numba.config.BOUNDSCHECK}"
-    return numba.njit(function, cache=True, nogil=True, **OPTIONS, **options)
-
-
-@intrinsic
-def bind(typing: Any, function: Any, arguments: Any) -> Any:
-    """For `run_threads`: the addresses of code that calls function(thread, *arguments), and of those arguments."""
-    wanted = function.get_call_type(typing, (types.int64, *arguments), {})
-    callee = function.dispatcher.overloads[wanted.args]
-
-    def write(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        stored = cgutils.alloca_once_value(builder, values[1])
-        entry = ir.Function(builder.module, ENTRY, f"entry_{function.dispatcher.__name__}")
-        entry.linkage = "internal"
-        body = ir.IRBuilder(entry.append_basic_block())
-        loaded = cgutils.unpack_tuple(body, body.load(body.inttoptr(entry.args[1], stored.type)))
-        context.call_internal_no_propagate(body, callee.fndesc, wanted, [entry.args[0], *loaded])
-        body.ret_void()
-        context.add_linking_libs([callee.library])
-        addresses = [builder.ptrtoint(pointer, INDEX) for pointer in (entry, stored)]
-        return context.make_tuple(builder, signature.return_type, addresses)
-
-    return types.UniTuple(types.int64, 2)(function, arguments), write
+    return numba.njit(function, cache=True, nogil=True, **OPTIONS)
 
 
 @intrinsic
@@ -62,17 +41,44 @@ def _call(_: Any, entry: Any, thread: Any, arguments: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), write
 
 
-@partial(compiled, parallel=True)
-def run_threads(threads: int, entry: int, arguments: int) -> None:
-    """It calls by address, because Numba compiles whatever a `prange` loop calls by name four more times."""
-    for thread in numba.prange(threads):
-        _call(entry, thread, arguments)
+@numba.njit(parallel=True)
+def _call_in_parallel(threads: int, entry: int, arguments: int) -> None:
+    if threads == 1:
+        _call(entry, 0, arguments)
+    else:
+        for thread in numba.prange(threads):
+            _call(entry, thread, arguments)
 
 
-def share_threads() -> int:
-    """Use as many threads as PyTorch does, and return that number."""
+@intrinsic
+def run_threads(typing: Any, threads: Any, function: Any, arguments: Any) -> Any:
+    """for thread in prange(threads): function(thread, *arguments)
+
+    It makes that call by address, because Numba compiles whatever a `prange` loop calls by name four more times.
+    """
+    wanted = function.get_call_type(typing, (types.int64, *arguments), {})
+    callee = function.dispatcher.overloads[wanted.args]
+    launcher = _call_in_parallel.get_compile_result(types.void(types.int64, types.int64, types.int64))
+
+    def write(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        stored = cgutils.alloca_once_value(builder, values[2])
+        entry = ir.Function(builder.module, ENTRY, f"entry_{function.dispatcher.__name__}")
+        entry.linkage = "internal"
+        body = ir.IRBuilder(entry.append_basic_block())
+        loaded = cgutils.unpack_tuple(body, body.load(body.inttoptr(entry.args[1], stored.type)))
+        context.call_internal_no_propagate(body, callee.fndesc, wanted, [entry.args[0], *loaded])
+        body.ret_void()
+        context.add_linking_libs([callee.library, launcher.library])
+        addresses = [builder.ptrtoint(pointer, INDEX) for pointer in (entry, stored)]
+        context.call_internal(builder, launcher.fndesc, launcher.signature, [values[0], *addresses])
+
+    return types.void(types.int64, function, arguments), write
+
+
+def share_threads(most: int = sys.maxsize) -> int:
+    """Use as many threads as PyTorch does, up to `most`, and return that number."""
     wanted = torch.get_num_threads()
-    numba.set_num_threads(threads := min(wanted, numba.config.NUMBA_NUM_THREADS))
+    numba.set_num_threads(threads := min(wanted, most, numba.config.NUMBA_NUM_THREADS))
     if torch.get_num_threads() != wanted:  # on Linux they share OpenMP, which Numba resets as it starts
         torch.set_num_threads(wanted)
     return threads

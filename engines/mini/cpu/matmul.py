@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from numba import float32
 from torch import Tensor, nn
 
-from engines.mini.cpu.compiling import bind, compiled, kernel, run_threads, share_threads
+from engines.mini.cpu.compiling import compiled, kernel, run_threads, share_threads
 from engines.mini.cpu.layers import NATIVE_BF16
 from engines.mini.cpu.tasks import TASK, new_board, take_task
 from engines.mini.cpu.tile import TILE, TOKENS_TOGETHER, Format, multiply_tile, pack_codes, pack_floats
@@ -91,10 +91,11 @@ def _linear(
 
 
 @compiled
-def linear(
-    board: np.ndarray, weights: np.ndarray, matrices: np.ndarray, x: np.ndarray, rows: np.ndarray, y: np.ndarray
-) -> None:
-    run_threads(len(board) - 1, *bind(_linear, (board, weights, matrices[0], x, rows, y)))
+def linear(weights: np.ndarray, matrices: np.ndarray, x: np.ndarray, threads: int) -> np.ndarray:
+    rows = np.empty((len(x), x.shape[1] + ROW_PADDING), np.float32)
+    y = np.empty((len(x), matrices[0]["tiles"] * TILE), np.float32)
+    run_threads(threads, _linear, (new_board(threads, 2), weights, matrices[0], x, rows, y))
+    return y
 
 
 def aligned_words(count: int) -> np.ndarray:
@@ -123,7 +124,6 @@ class TiledLinear(nn.Module):
         self.matrix = np.array(
             [(0, len(tiles), tiles[0].numel(), self.format, self.inputs, group, bias is not None)], MATRIX
         )
-        self.padded_outputs = len(tiles) * TILE
         self.rounds_inputs = self.format >= Format.INT8
 
     def forward(self, x: Tensor) -> Tensor:
@@ -137,14 +137,12 @@ class TiledLinear(nn.Module):
         ):
             return self._multiply_in_bf16(x)
         inputs = np.ascontiguousarray(x.detach().float().numpy()).reshape(-1, self.inputs)
-        rows = np.empty((len(inputs), self.inputs + ROW_PADDING), np.float32)
-        y = np.empty((len(inputs), self.padded_outputs), np.float32)
-        linear(new_board(share_threads(), phases=2), self.tiles, self.matrix, inputs, rows, y)
+        y = linear(self.tiles, self.matrix, inputs, share_threads())
         return torch.from_numpy(y[:, : self.outputs].reshape(*x.shape[:-1], self.outputs)).to(x.dtype)
 
     def _multiply_in_bf16(self, x: Tensor) -> Tensor:
         """PyTorch's matmul uses a CPU's bf16 instructions, which do at least twice the arithmetic of its fp32 ones."""
-        tiles = torch.from_numpy(self.tiles).view(self.padded_outputs // TILE, -1, TILE)
+        tiles = torch.from_numpy(self.tiles).view(int(self.matrix["tiles"][0]), -1, TILE)
         words = tiles.transpose(1, 2).flatten(0, 1)[: self.outputs].contiguous()  # [out, in / 2], and then any bias
         weight = words.view(torch.bfloat16)[:, : self.inputs]
         bias = words[:, -1].view(torch.float32).bfloat16() if self.matrix["biased"] else None

@@ -1,19 +1,19 @@
 """Run a scheduler's steps on a CPU in compiled code. Long prompts take the eager path, with the same matmuls."""
 
-import math
+import time
 from typing import Any
 
 import numpy as np
 import torch
 
+from engines.mini.blocks import BLOCK
 from engines.mini.cpu.attention import LANES
-from engines.mini.cpu.compiling import share_threads
-from engines.mini.cpu.matmul import ROW_PADDING, TiledLinear, aligned_words
+from engines.mini.cpu.matmul import TiledLinear, aligned_words
 from engines.mini.cpu.sampling import sample_compiled
-from engines.mini.cpu.step import PHASES_PER_LAYER, Step, Weights, run_step
-from engines.mini.cpu.tasks import new_board
+from engines.mini.cpu.step import Weights, run_step
+from engines.mini.cpu.tasks import ThreadCount
 from engines.mini.model import Decoder
-from engines.mini.paged import EagerRunner, flatten, slots_of
+from engines.mini.paged import EagerRunner, flatten
 from engines.mini.sampling import SamplingParams, choose
 from engines.mini.sequence import Chunk, Sequence
 
@@ -49,8 +49,11 @@ def weights_of(model: Any) -> Weights:
     qk_norms = [no_norm if block.qk_norm is None else block.qk_norm.weight for block in model.blocks]
     windows = [model.config.windows[block.index] or 2**31 for block in model.blocks]
     return Weights(
-        tiles,
-        matrices,
+        embedding=model.embedding.numpy(),
+        frequencies=model.frequencies.numpy(),
+        rope_gain=model.rope_gain,
+        tiles=tiles,
+        matrices=matrices,
         norms=torch.stack([*norms, model.norm.weight]).numpy(),
         qk_norm=torch.stack(qk_norms).numpy(),
         windows=np.array(windows, np.int64),
@@ -58,61 +61,52 @@ def weights_of(model: Any) -> Weights:
     )
 
 
-def visible_slots(chunks: list[Chunk], ends: np.ndarray) -> np.ndarray:
-    """[T, longest context]: the slots that each token attends to."""
-    slots = np.empty((len(ends), max(chunk.end for chunk in chunks)), np.int64)
-    first = 0
-    for chunk in chunks:
-        stored = slots_of(chunk.sequence, np.arange(chunk.end))
-        slots[first : first + chunk.count, : chunk.end] = stored
-        for row, visible in enumerate(chunk.attention_mask() or [], start=first):
-            slots[row, chunk.start : ends[row]] = stored[chunk.start :][visible]
-        first += chunk.count
-    return slots
-
-
 class CompiledRunner(EagerRunner):
-    """It uses NumPy, because reading the weights empties the CPU's caches, and PyTorch's calls are then slow."""
+    """It makes few calls to NumPy and PyTorch. Reading the weights empties the CPU's caches, so each call is slow."""
 
     def __init__(self, model: Decoder, blocks: int, max_num_seqs: int = 32) -> None:
         self.weights = weights_of(model)
-        self.embedding = model.embedding.numpy()
-        self.frequencies = model.frequencies.numpy()
-        *layers, head = linears_of(model)
-        self.widest = max(max(linear.inputs, linear.padded_outputs) for linear in layers) + ROW_PADDING
-        self.padded_vocabulary = head.padded_outputs
+        self.thread_count = ThreadCount()
         super().__init__(model, blocks, max_num_seqs)
         # One made-up step makes Numba compile now, and not in the middle of a reply.
         self.run([Chunk(Sequence([], 1, SamplingParams(temperature=1.0), reply=[0], block_table=[0]), 0, 1)])
+        self.thread_count = ThreadCount()  # compiling used one core, which says nothing of the others
+
+    def allocate(self, blocks: int) -> None:
+        super().allocate(blocks)
+        self.block_slots = np.arange(blocks * BLOCK, dtype=np.int64).reshape(blocks, BLOCK)
 
     def run(self, chunks: list[Chunk]) -> list[int]:
         if any(chunk.count > FEW_TOKENS and chunk.end > SHORT_CONTEXT for chunk in chunks):
             return super().run(chunks)
-        config = self.model.config
-        threads = share_threads()
         token_ids, positions, draws, draw_rows = flatten(chunks)
-        count = len(token_ids)
-        ends = np.array(positions, np.int64) + 1
-        slots = visible_slots(chunks, ends)
-        angles = np.array(positions, np.float32)[:, None] * self.frequencies
-        splits = threads // math.gcd(count, threads)  # so that the threads get equal numbers of tasks
-        activations, rows, y = np.empty((3, count, self.widest), np.float32)
-        step = Step(
-            x=self.embedding[token_ids],
-            rope=np.stack([np.cos(angles), np.sin(angles)], axis=1) * self.model.rope_gain,
-            slots=slots,
-            ends=ends,
-            draw_rows=np.array(draw_rows, np.int64),
-            logits=np.empty((len(draws), self.padded_vocabulary), np.float32),
-            activations=activations,
-            rows=rows,
-            y=y,
-            scores=np.empty((threads, config.heads, slots.shape[1] + LANES), np.float32),
-            parts=np.empty((count, splits, config.heads, config.head_dim + 2), np.float32),
-        )
-        board = new_board(threads, PHASES_PER_LAYER * (config.layers + 1))
-        run_step(board, self.weights, self.cache.numpy(), step)
-        self.hidden_states = torch.from_numpy(step.x[step.draw_rows])
+        vocabulary = len(self.weights.embedding)
+        if min(token_ids) < 0 or max(token_ids) >= vocabulary:  # compiled code would read past the end
+            raise IndexError(f"A token id is outside this model's vocabulary of {vocabulary:,}.")
+        draw_of = {row: draw for draw, row in enumerate(draw_rows)}
+        tokens = np.array([(token_ids[row], at, draw_of.get(row, -1)) for row, at in enumerate(positions)], np.int64)
+        slots = self._visible_slots(chunks, positions)
+
+        started = time.perf_counter()
+        cpu_started = time.process_time()
+        threads = self.thread_count.choose(started)
+        states, logits = run_step(self.weights, self.cache.numpy(), tokens, slots, len(draws), threads)
+        now = time.perf_counter()
+        self.thread_count.record(threads, now, now - started, time.process_time() - cpu_started)
+
+        self.hidden_states = torch.from_numpy(states)
         if not draws:
             return []
-        return choose(torch.from_numpy(step.logits[:, : len(self.embedding)]), draws, sample_compiled)
+        return choose(torch.from_numpy(logits[:, :vocabulary]), draws, sample_compiled)
+
+    def _visible_slots(self, chunks: list[Chunk], positions: list[int]) -> np.ndarray:
+        """[T, longest context]: the slots that each token attends to."""
+        slots = np.empty((len(positions), max(chunk.end for chunk in chunks)), np.int64)
+        first = 0
+        for chunk in chunks:
+            stored = self.block_slots.take(chunk.sequence.block_table, axis=0).ravel()[: chunk.end]
+            slots[first : first + chunk.count, : chunk.end] = stored
+            for row, visible in enumerate(chunk.attention_mask() or [], start=first):
+                slots[row, chunk.start : positions[row] + 1] = stored[chunk.start :][visible]
+            first += chunk.count
+        return slots

@@ -44,24 +44,26 @@ def sample_row(
     for at in range(len(logits)):
         weights[at] = exp((logits[at] - best) / max(temperature, float32(1e-6)))
     least = _cutoff(weights, top_k, np.bool_(True)) if top_k else float32(0)
-    if top_p < 1:
-        goal = top_p * _sum_from(weights, least, np.bool_(False))
-        least = max(least, _cutoff(weights, goal, np.bool_(False)))
-    least = max(least, min_p, float32(2.0**-40))
-    kept = np.empty(len(logits), np.int64)
+    total = _sum_from(weights, least, np.bool_(False))
+    # Tokens under an equal share of what top-p drops cannot be in the nucleus. Usually few are left to search.
+    least = max(least, min_p, float32((1 - top_p) * total / len(logits)), float32(2.0**-40))
+    tokens = np.empty(len(logits), np.int32)
     count = 0
-    total = 0.0
     for token in range(len(logits)):
         if weights[token] >= least:
-            kept[count] = token
+            tokens[count] = token
+            weights[count] = weights[token]
             count += 1
-            total += weights[token]
-    left = uniform * total
-    for token in kept[:count]:
-        left -= weights[token]
-        if left < 0:
-            return token
-    return kept[count - 1]
+    weights = weights[:count]
+    if top_p < 1:
+        least = max(least, _cutoff(weights, top_p * total, np.bool_(False)))
+    left = np.float64(uniform) * _sum_from(weights, least, np.bool_(False))
+    chosen = 0
+    for index in range(count):
+        if weights[index] >= least and left >= 0:
+            chosen = tokens[index]
+            left -= weights[index]
+    return chosen
 
 
 def sample_compiled(logits: Tensor, settings: dict[str, np.ndarray]) -> list[int]:

@@ -6,10 +6,11 @@ are done, and not when every thread has arrived. So if another program takes a c
 
 import sys
 
+import numba
 import numpy as np
 from numba import types
 
-from engines.mini.cpu.compiling import kernel
+from engines.mini.cpu.compiling import kernel, share_threads
 from engines.mini.cpu.vectors import atomic_add, atomic_read
 
 # A thread's row of the board begins with what only it uses. After that, on other cache lines, comes a count for each
@@ -22,6 +23,7 @@ SLEEP_FUNCTION, SLEEP_TIME = ("Sleep", 0) if sys.platform == "win32" else ("usle
 sleep = types.ExternalFunction(SLEEP_FUNCTION, types.void(types.uint32))
 
 
+@numba.njit
 def new_board(threads: int, phases: int) -> np.ndarray:
     return np.zeros((threads + 1, phases + 2 * COUNTS), np.int64)
 
@@ -55,3 +57,44 @@ def take_task(board: np.ndarray, thread: int, tasks: int) -> bool:
     own[TAKEN] = 0
     own[SHARES_EMPTIED] = 0
     return False
+
+
+class ThreadCount:
+    """A thread that loses its core in the middle of a task holds up the rest, so on a busy machine fewer are faster.
+
+    When the threads get too little CPU time, this uses fewer for a while, and for twice as long each time that recurs.
+    """
+
+    WINDOW = 0.1  # seconds of steps that are judged together
+    ENOUGH = 0.8  # of a core for each thread
+    SHORTEST_PAUSE, LONGEST_PAUSE = 0.1, 3.2  # seconds
+
+    def __init__(self) -> None:
+        self.limit = sys.maxsize
+        self.pause_ends = 0.0
+        self.next_pause = self.SHORTEST_PAUSE
+        self.seconds = 0.0
+        self.cpu_seconds = 0.0  # for each thread
+
+    def choose(self, now: float) -> int:
+        if now >= self.pause_ends:
+            self.limit = sys.maxsize
+        return share_threads(self.limit)
+
+    def record(self, threads: int, now: float, seconds: float, cpu_seconds: float) -> None:
+        """Learn from a step that has just ended."""
+        if threads == 1:
+            return
+        self.seconds += seconds
+        self.cpu_seconds += cpu_seconds / threads
+        if self.seconds < self.WINDOW:
+            return
+        share = self.cpu_seconds / self.seconds
+        if share < self.ENOUGH:
+            self.limit = max(1, int(threads * share))
+            self.pause_ends = now + self.next_pause
+            self.next_pause = min(2 * self.next_pause, self.LONGEST_PAUSE)
+        elif now >= self.pause_ends:
+            self.next_pause = self.SHORTEST_PAUSE
+        self.seconds = 0.0
+        self.cpu_seconds = 0.0
