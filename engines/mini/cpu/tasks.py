@@ -73,12 +73,16 @@ class ThreadCount:
         self.limit = sys.maxsize
         self.pause_ends = 0.0
         self.next_pause = self.SHORTEST_PAUSE
+        self._start_window()
+
+    def _start_window(self) -> None:
         self.seconds = 0.0
         self.cpu_seconds = 0.0  # for each thread
 
     def choose(self, now: float) -> int:
-        if now >= self.pause_ends:
+        if self.limit < sys.maxsize and now >= self.pause_ends:
             self.limit = sys.maxsize
+            self._start_window()
         return share_threads(self.limit)
 
     def record(self, threads: int, now: float, seconds: float, cpu_seconds: float) -> None:
@@ -91,10 +95,9 @@ class ThreadCount:
             return
         share = self.cpu_seconds / self.seconds
         if share < self.ENOUGH:
-            self.limit = max(1, int(threads * share))
+            self.limit = max(1, min(threads - 1, round(threads * share)))
             self.pause_ends = now + self.next_pause
             self.next_pause = min(2 * self.next_pause, self.LONGEST_PAUSE)
-        elif now >= self.pause_ends:
+        elif self.limit == sys.maxsize:
             self.next_pause = self.SHORTEST_PAUSE
-        self.seconds = 0.0
-        self.cpu_seconds = 0.0
+        self._start_window()
