@@ -14,7 +14,6 @@ from transformers import AutoModelForCausalLM, TopPLogitsWarper
 from engines.adapters import load_engine
 from engines.checkpoints import rounded_checkpoint
 from engines.mini import sampling
-from engines.mini.cpu.layers import X86
 from engines.mini.weights import load_decoder
 from engines.models import CPU_MODEL, model_name
 from engines.protocol import Capacity, Details, Request
@@ -72,19 +71,23 @@ def plant_in_compiled_step(patch, fault):
 
     run_step = runner.run_step
 
-    def faulty(x, weights, cache, slots, ends, threads):
-        if fault == "RoPE off by one":  # one more slot in front, which a window then hides
-            weights = weights._replace(windows=np.full_like(weights.windows, ends.max()))
-            slots, ends = np.pad(slots, [(0, 0), (1, 0)]), ends + 1
+    def faulty(weights, cache, tokens, slots, draws, threads):
+        tiles = weights.tiles[weights.matrices["start"][-4] : weights.matrices["start"][-3]]  # the last layer's `out`
+        saved = tiles.copy()
+        if len(tokens) > draws:  # a prefill stays healthy, so that the fault is a subtle one
+            pass
+        elif fault == "RoPE off by one":  # one more slot in front, which a window then hides
+            weights = weights._replace(windows=np.full_like(weights.windows, slots.shape[1]))
+            slots, tokens = np.pad(slots, [(0, 0), (1, 0)]), tokens + np.array([0, 1, 0])
         elif fault == "last attention skipped":
-            tiles, scales, bias = weights.out
-            weights = weights._replace(out=(tiles, np.concatenate([scales[:-1], 0 * scales[-1:]]), bias))
+            tiles[:] = 0
         elif fault == "last 3 layers dropped":
             weights = weights._replace(windows=weights.windows[:-3])
-        logits = run_step(x, weights, cache, slots, ends, threads)
+        states, logits = run_step(weights, cache, tokens, slots, draws, threads)
+        tiles[:] = saved
         if fault == "fourth lane":
             logits[3::4] *= 1.05  # which changes no greedy token
-        return logits
+        return states, logits
 
     patch.setattr(runner, "run_step", faulty)
 
@@ -104,7 +107,6 @@ def broken(model, fault):
         yield patch
 
 
-@pytest.mark.skipif(not X86, reason="needs an x86 CPU")
 def test_the_compiled_cpu_step(monkeypatch):
     monkeypatch.setenv("TPS_DEVICE", "cpu")
     with checker(load_engine("mini+int8", CPU_MODEL), reply_tokens=8) as verdict:
@@ -163,7 +165,6 @@ def test_the_triton_path(name, save_model):
         assert_healthy_pass_and_faults_fail(verdict, plant, faulty_seeds=range(10 if GPU else 1))
 
 
-@pytest.mark.skipif(not X86, reason="needs an x86 CPU")
 def test_every_lane_of_a_batch_is_checked(monkeypatch):
     monkeypatch.setenv("TPS_DEVICE", "cpu")
     with checker(load_engine("mini+int8", "random:tiny", Capacity(32, 80)), users=32, reply_tokens=4) as verdict:
@@ -172,7 +173,6 @@ def test_every_lane_of_a_batch_is_checked(monkeypatch):
         assert not verdict(0)["passed"]
 
 
-@pytest.mark.skipif(not X86, reason="needs an x86 CPU")
 def test_bench_refuses_a_faulty_step_and_its_perplexity_shows_the_fault(monkeypatch, tps):
     monkeypatch.setenv("TPS_DEVICE", "cpu")
     monkeypatch.setattr(agreement, "EVALUATION_TOKENS", 128)

@@ -46,7 +46,8 @@ def matrix_bits(quantization: str, group: int) -> float:
 def dtype_of(spec: Spec, device: str) -> torch.dtype:
     if spec.float_type:
         return DTYPES[spec.float_type]
-    if spec.kind.cpu_only or (device, spec.quantization) == ("cpu", "int8"):  # between products, those kernels use fp32
+    compiled = device == "cpu" and (spec.name == "mini" or spec.quantization == "int8")  # those kernels use fp32
+    if spec.kind.cpu_only or compiled:
         return torch.float32
     return default_dtype(device)
 
@@ -66,16 +67,18 @@ class Sizes:
         stored = getattr(whole, "quantization_config", None) or {}
         group = stored.get("group_size") or (int4_group(config) if spec.quantization == "int4" else 128)
         float_bytes = dtype_of(spec, device).itemsize
-        matrix_bytes = matrix_bits(spec.quantization, group) / 8 if spec.quantization else float_bytes
+        repacked = (spec.name, device) == ("mini", "cpu")  # it keeps a 16-bit checkpoint's matrices in 16 bits
+        weight_bytes = 2 if repacked and whole.dtype in (torch.bfloat16, torch.float16) else float_bytes
+        matrix_bytes = matrix_bits(spec.quantization, group) / 8 if spec.quantization else weight_bytes
         rounds_head = spec.quantization in ("int8", "int4") or (spec.name, spec.quantization) == ("mini", "fp8")
-        head_bytes = 1 if rounds_head else float_bytes  # vendors leave it in floats
+        head_bytes = 1 if rounds_head else weight_bytes  # vendors leave it in floats
         devices = spec.ranks if spec.ranks and (device == "cuda" or is_rank()) else 1  # these sizes are for one of them
 
         counts = _count_parameters(folder, config)
         table = config.vocab_size * config.hidden_size
         dense = counts["matrices"] * matrix_bytes / devices + table * head_bytes + counts["others"] * float_bytes
         experts = counts["experts"] * matrix_bytes / devices
-        head_is_table = getattr(whole, "tie_word_embeddings", False) and head_bytes > 1
+        head_is_table = getattr(whole, "tie_word_embeddings", False) and head_bytes > 1 and not repacked
         unread = (counts["unread"] + (0 if head_is_table else table)) * float_bytes
         active_share = first_setting(config, *EXPERTS_PER_TOKEN) / max(first_setting(config, *EXPERTS), 1) or 1.0
 
