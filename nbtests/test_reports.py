@@ -2,13 +2,18 @@
 
 import csv
 import json
+import re
+import shutil
 
 import matplotlib.pyplot as plt
 import pytest
 
 from engines.errors import CourseError
+from engines.mine import files
+from engines.mine.parts import STAGES
 from engines.paths import DATA
 from helpers.measure import results
+from helpers.measure.charts import ladder_figure
 from helpers.measure.report import Budget, rank, save_report
 from helpers.workshop.classroom import class_chart, merge, read_class
 
@@ -36,7 +41,7 @@ def classroom(tmp_path, run):
 
 
 def test_learners_with_similar_names_get_a_line_each(classroom):
-    figure = class_chart(read_class(classroom))
+    figure = class_chart(read_class(classroom)[0])
     labels = [label.get_text().partition(" (")[0] for label in figure.axes[0].get_yticklabels()]
     plt.close(figure)
     assert sorted(labels) == NAMES
@@ -61,6 +66,70 @@ def test_merge_replaces_only_what_it_wrote(classroom, name, old, new):
         with pytest.raises(CourseError, match="rename it"):
             merge(classroom)
         assert (classroom / name).read_bytes() == theirs
+
+
+def table_under(heading, folder):
+    section = (folder / "class.html").read_text(encoding="utf-8").partition(f"<h2>{heading}</h2>")[2]
+    rows = section.partition("</table>")[0].split("</tr>")[:-1]
+    header, *body = (re.findall("<t[hd]>(.*)</t[hd]>", row) for row in rows)
+    return [dict(zip(header, row, strict=True)) for row in body]
+
+
+def test_each_row_says_what_was_measured_and_an_encoder_has_no_ceiling(tmp_path, run):
+    recorded = (result for path in (DATA / "results").glob("*.json") for result in results.read(path))
+    encoder = next(result for result in recorded if "albert" in result["workload"])
+    (tmp_path / "Ada.json").write_text(json.dumps([encoder, run[0]]))
+    merge(tmp_path)
+    rows = {row["model"]: row for row in table_under("Every result", tmp_path)}
+    for result, unit, ceiling in ((encoder, "tokens", ""), (run[0], "decode tokens", f"{run[0]['ceiling']:,.0f}")):
+        row = rows[result["model"]]
+        assert (row["device"], row["unit"], row["ceiling"]) == (result["device"], f"{unit} per second", ceiling)
+    assert "<h1>The class: 1 learner</h1>" in (tmp_path / "class.html").read_text(encoding="utf-8")
+
+
+def test_a_damaged_file_is_listed_under_its_learner_and_a_load_test_is_not(classroom, capsys):
+    for name in ("results/cut.json", "results/rates/curve.json", "results/load/curve.json"):
+        (classroom / "Bo" / name).parent.mkdir(parents=True, exist_ok=True)
+        (classroom / "Bo" / name).write_text("[{")
+    merge(classroom)
+    damaged, absent = table_under("Left out", classroom)
+    assert damaged["learner"] == absent["learner"] == "Bo"
+    assert damaged["why"].startswith("Bo/results/cut.json is not a whole") and "from Bo:" in capsys.readouterr().err
+
+
+def test_the_class_page_shows_each_learners_stages(classroom, monkeypatch):
+    monkeypatch.setenv("TPS_RESULTS", str(classroom / "Bo" / "results"))
+    source = b"raise SystemExit"
+    files.folder().mkdir(parents=True)
+    for part in (*STAGES[2].parts, *STAGES[4].parts):
+        files.path_of(part.name).write_bytes(source)
+        files.note_verdict(part.name, source, passed=part.name != "int8_gemv")
+    files.path_of("int8_gemm").write_bytes(b"edited since its check")
+    shutil.copytree(DATA / "results" / "mine", classroom / "Ada")  # races of every part that a CPU runs, and no files
+    merge(classroom)
+    stages = {learner: cells for learner, *cells in map(dict.values, table_under("Stages of mine", classroom))}
+    done = "✓ finished"
+    assert stages["Ada"] == [done, done, "0 of 2 parts", done, done, done]
+    assert stages["Bo"][:4] == ["0 of 8 parts", done, "0 of 2 parts", "2 of 4 parts"]
+    assert done not in stages[NAMES[0]]
+
+
+def test_one_round_claims_no_spread(run, tmp_path):
+    once = [result | {"samples": {name: values[:1] for name, values in result["samples"].items()}} for result in run]
+    for rows, has_spread in ((results.frame(run), True), (results.frame(once), False)):
+        figure, _ = ladder_figure(rows)
+        plt.close(figure)
+        assert ("slowest to fastest round" in [text.get_text() for text in figure.legends[0].texts]) == has_spread
+        assert any(results.table(rows).spread) == has_spread
+        assert (
+            "from one round" not in save_report(rows, LENIENT, tmp_path / "a.html").read_text("utf-8")
+        ) == has_spread
+
+
+@pytest.mark.parametrize(("price", "cost"), [(982.8, "2,730"), (0.45, "1.25"), (3.6e-6, "0.00001"), (0, "0")])
+def test_a_cost_is_written_out_in_full(run, price, cost):
+    ranking = rank(results.frame(run).assign(tokens_per_s=100), Budget(1e9, 0, 0.0, price))
+    assert set(ranking["cost per million tokens"]) == {cost}
 
 
 def test_random_weights_get_no_verdict_on_quality(run, tmp_path):

@@ -13,13 +13,12 @@ import pytest
 
 from engines.errors import CourseError
 from engines.models import model_folder
-from engines.paths import COURSE, NOTEBOOKS
+from engines.paths import COURSE
 from helpers import race
 from helpers.exercises import check
 from helpers.measure import results
 from helpers.measure.report import Budget, rank, save_report
 from helpers.measure.workloads import UserPrompts
-from helpers.workshop.slides import cut
 
 AWKWARD = "=<b>王 $x_1$ & co"
 
@@ -141,30 +140,6 @@ def test_progress_remembers_what_was_solved(tps):
         check(attempt)
     out = tps("progress")[1]
     assert "✓ reply_seconds  ○ overall_speedup" in out and re.search(r"^1 of \d+ solved", out, re.MULTILINE)
-
-
-def test_the_site_has_every_lesson_and_needs_nothing_outside_itself(tps, tmp_path):
-    assert tps("site", tmp_path)[0] == 0
-    assert len(list(tmp_path.glob("notebooks/*_slides.html"))) == len(list(NOTEBOOKS.glob("*.ipynb")))
-    for path in tmp_path.rglob("*.html"):
-        page = Page(path)
-        if path.stem.endswith("_slides"):
-            assert page.values("class").count("slide") > 9 and "<section" not in page.text
-        assert not re.search(r"</summary>\s*</details>", path.read_text(encoding="utf-8")), "an answer is unfolded"
-        assert all(source.startswith("data:") for source in page.values("src")), path
-        assert not [alt for alt in page.values("alt") if alt.startswith("No description")], path
-        links = [link.partition("#")[0] for link in page.values("href") if not link.startswith("https:")]
-        assert [link for link in links if not (path.parent / link).exists()] == [], path
-    assert "other files" in tps("site", tmp_path / "docs")[2]
-
-
-@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
-def test_slides_keep_every_word_of_a_lesson(path):
-    cells = nbformat.read(path, 4).cells
-    slides = cut(cells)
-    kept = [text for slide in slides for text in (slide.heading, *slide.notes, *(cell.source for cell in slide.cells))]
-    words = {word for cell in cells if cell.cell_type == "markdown" for word in cell.source.split()}
-    assert words <= set(" ".join(kept).split())
 
 
 def test_a_shared_model_folder_is_used_with_no_download(tiny, tmp_path, monkeypatch):

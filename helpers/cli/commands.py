@@ -101,9 +101,19 @@ def add_folder_command(name: str, function: str, summary: str) -> None:
 
 add_folder_command("copy", "helpers.working_copy:copy_lessons", "Make or refresh a working copy, without opening it.")
 add_folder_command("upgrade", "helpers.upgrade:upgrade", "Fix the imports in saved notebooks, keeping the originals.")
-add_folder_command("site", "helpers.workshop.site:build_site", "Write the lessons, slides and manual as web pages.")
 add_folder_command("bundle", "helpers.workshop.bundle:make_bundle", "Copy the course, its wheels and models into DIR.")
 add_folder_command("merge", "helpers.workshop.classroom:merge", "Chart a class's results, from a subfolder for each.")
+
+
+@app.command()
+def site(
+    folder: Annotated[Path, Argument(metavar="DIR")],
+    lessons: Annotated[Path | None, Option(metavar="FOLDER", help="Use the edited lessons in this folder.")] = None,
+) -> None:
+    """Write the lessons, slides and manual as web pages."""
+    from helpers.workshop.site import build_site
+
+    build_site(folder.expanduser(), lessons.expanduser() if lessons else None)
 
 
 @app.command()

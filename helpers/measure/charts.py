@@ -110,7 +110,8 @@ def ladder_figure(results: pd.DataFrame, title: str | None = None) -> tuple[Figu
     key: list[Any] = [
         Patch(facecolor="0.55", edgecolor="white", hatch=_hatch(name), label=name) for name in results.source.unique()
     ]
-    key.append(Line2D([], [], color="black", label="slowest to fastest round"))
+    if (results.fastest > results.slowest).any():  # a single round has no spread
+        key.append(Line2D([], [], color="black", label="slowest to fastest round"))
     if results.ceiling.notna().any():
         key.append(
             Line2D(

@@ -3,6 +3,7 @@
 import io
 import numbers
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -45,6 +46,15 @@ def cost_per_million(tokens_per_s: float, price_per_hour: float, busy_share: flo
     return price_per_hour * 1e6 / (tokens_per_s * 3600 * busy_share)
 
 
+def three_figures(value: float) -> str:
+    """Three significant figures, written out in full: 2,730 and not 2.73e+03."""
+    return f"{Decimal(f'{value:.3g}'):,f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def perplexity_rise(results: pd.DataFrame) -> pd.Series:
     measured = results.reindex(columns=["perplexity", "reference_perplexity"]).astype(float)
     return measured.perplexity / measured.reference_perplexity - 1
@@ -68,7 +78,7 @@ def rank(results: pd.DataFrame, budget: Budget) -> pd.DataFrame:
         {
             "engine": results.engine,
             "verdict": [", ".join(faults.columns[row]) or "within budget" for row in faults.to_numpy()],
-            "cost per million tokens": cost.map("{:.3g}".format),
+            "cost per million tokens": cost.map(three_figures),
             "tokens/s in all": results.tokens_per_s.round(1),
             "tokens/s per user": pd.to_numeric(results.user_tokens_per_s).round(1),
             "first token, ms": results.ttft_ms.round().astype(int),
@@ -87,11 +97,14 @@ def save_report(results: pd.DataFrame, budget: Budget, path: Path | str) -> Path
     first = results.iloc[0]
     with plain_text_style():
         chart = as_svg(*ladder_figure(results))
+    rounds = len(first.samples["seconds"])
+    speeds = f"medians of {rounds} rounds" if rounds > 1 else "from one round, so their spread is unknown"
     method = (
-        f"{first.model} on {first.device}, {first.date[:10]}. {first.requests} prompts from {first.workload}, "
+        f"{first.model} on {first.device}, {first.date[:10]}. "
+        f"{counted(first.requests, 'prompt')} from {first.workload}, "
         f"{first.concurrency} at once, with {first.new_tokens / first.requests:.0f} tokens in a reply on average. "
         "Every round starts from a cold prefix cache. "
-        f"Speeds are medians of {len(first.samples['seconds'])} rounds. Top-1 is the share of the checked tokens on "
+        f"Speeds are {speeds}. Top-1 is the share of the checked tokens on "
         "which the engine and Hugging Face in fp32 agree. Perplexity is the rise over that reference on the course's "
         "own English text, and lower is better. An engine whose perplexity was not measured is not held to that limit."
     )
@@ -119,8 +132,8 @@ def as_svg(figure: Figure, alt: str) -> Markup:
     return Markup(f'<svg role="img" aria-label="{escape(alt)}"{drawn.getvalue().partition("<svg")[2]}')
 
 
-def page(title: str, body: str, style: str = "") -> str:
-    style = (DATA / "page.css").read_text(encoding="utf-8") + style
+def page(title: str, body: str) -> str:
+    style = (DATA / "page.css").read_text(encoding="utf-8")
     head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(title)}</title>'
     return f'<!doctype html>\n<html lang="en"><head>{head}<style>{style}</style></head><body>{body}</body></html>\n'
 

@@ -12,9 +12,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from engines.errors import CourseError
-from helpers.measure import results
+from engines.mine.files import digest
+from engines.mine.parts import STAGES
+from helpers.measure import load, rates, results
 from helpers.measure.charts import UNITS, colour, plain_text_style
-from helpers.measure.report import as_svg, write_page
+from helpers.measure.report import as_svg, counted, write_page
 
 SETTING = ["model", "workload", "size"]
 FIGURES = ["speed", "metric", "ceiling", "baseline", "speedup", "passed"]
@@ -22,25 +24,63 @@ COLUMNS = ["learner", "device", *SETTING, "engine", "dtype", *FIGURES]
 BEGINNINGS = {"class.csv": f"\ufeff{','.join(COLUMNS)}\n", "class.html": "<!doctype.*\n.*<title>The class: "}
 
 
-def read_class(folder: Path) -> pd.DataFrame:
-    """Each learner's newest results. A learner is named by their subfolder, or by their file if it lies at the top."""
-    runs = []
+def read_class(folder: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Everyone's results, oldest first, and what was left out. A learner is named by their subfolder, or their file."""
+    runs, left_out = [], []
     for path in sorted(folder.rglob("*.[jJ][sS][oO][nN]")):
         parts = path.relative_to(folder).parts
-        if "load" in parts[1:-1] or any(part.startswith(".") for part in parts):  # load curves, and a Mac's litter
+        is_load_test = bool({load.FOLDER, rates.FOLDER} & set(parts[1:-1]))
+        if is_load_test or any(part.startswith((".", "__MACOSX")) for part in parts):
             continue
+        learner = parts[0] if parts[1:] else path.stem
         try:
-            runs.append(results.frame(results.read(path)).assign(learner=parts[0] if parts[1:] else path.stem))
-        except CourseError as error:  # one bad file must not cost the class its chart
-            print(f"Left out: {error}", file=sys.stderr)
+            runs.append(results.frame(results.read(path)).assign(learner=learner))
+        except (CourseError, OSError) as error:  # one bad file must not cost the class its chart
+            left_out.append((learner, str(error).replace(str(path), "/".join(parts))))
+            print(f"Left out, from {learner}: {error}", file=sys.stderr)
     if not runs:
         raise CourseError(f"There are no result files in {folder}: put each learner's in a subfolder with their name.")
     handed_in = {path.name for path in folder.glob("[!.]*") if path.is_dir() or path.suffix.lower() == ".zip"}
-    if absent := handed_in - {run.learner[0] for run in runs}:
-        print(f"No results from {', '.join(sorted(absent))}. Unzip any archive first.", file=sys.stderr)
+    if absent := sorted(handed_in - {run.learner[0] for run in runs} - {"__MACOSX"}):
+        print(f"No results from {', '.join(absent)}. Unzip any archive first.", file=sys.stderr)
+        left_out += [(name, "No results were found. Unzip any archive first.") for name in absent]
     rows = pd.concat(runs, ignore_index=True).sort_values("date", kind="stable")
     rows["speedup"] = rows.speedup.where(rows.passed)  # a wrong answer earns none
-    return rows.drop_duplicates(["learner", "device", *SETTING, "engine"], keep="last")[COLUMNS]
+    return rows, pd.DataFrame(sorted(left_out), columns=["learner", "why"])
+
+
+def parts_written(folder: Path, own_results: pd.DataFrame) -> set[str]:
+    """The parts of `mine` that passed their check on the learner's machine. None of their code is run here."""
+    if any(folder.glob("**/mine/.history")):
+        sources = (path for path in folder.glob("**/mine/*.py") if path.is_file())
+        marks = {path: f".history/{path.stem}.passed.{digest(path.read_bytes())}" for path in sources}
+        return {path.stem for path, mark in marks.items() if (path.parent / mark).exists()}
+    # That hidden folder is easily lost in a copy, but each race of `mine` also says whose parts it ran.
+    races = [parts for parts in own_results.get("parts", []) if isinstance(parts, dict)]
+    authors = {name: author for parts in races for name, author in parts.items() if author != "not run"}
+    return {name for name, author in authors.items() if author == "yours"}
+
+
+def stage_table(folder: Path, rows: pd.DataFrame) -> pd.DataFrame:
+    with_parts = {path.relative_to(folder).parts[0] for path in folder.glob("[!.]*/**/mine/.history")}
+    table = []
+    for learner in sorted({*rows.learner, *with_parts}):
+        written, row = parts_written(folder / learner, rows[rows.learner == learner]), {"learner": learner}
+        for number, stage in STAGES.items():
+            done, total = sum(part.name in written for part in stage.parts), len(stage.parts)
+            row[f"{number}. {stage.title}"] = "✓ finished" if done == total else f"{done} of {total} parts"
+        table.append(row)
+    return pd.DataFrame(table)
+
+
+def result_table(rows: pd.DataFrame) -> pd.DataFrame:
+    rows = rows.sort_values(["learner", *SETTING])
+    return rows[["learner", "device", "model", "workload", "size", "engine"]].assign(
+        speed=rows.speed.map("{:,.1f}".format),
+        ceiling=rows.ceiling.astype(float).map("{:,.0f}".format, na_action="ignore").fillna(""),
+        unit=rows.metric.map(UNITS),
+        **{"speed-up": [results.speedup_label(row) for row in rows.itertuples()]},
+    )
 
 
 def class_chart(rows: pd.DataFrame) -> Figure:
@@ -57,6 +97,7 @@ def class_chart(rows: pd.DataFrame) -> Figure:
     axes.set_yticks(list(places.values()), ["\n".join(lines) for lines in labels])
     axes.set(xlim=0, ylim=(-0.6, len(places) - 0.4), xlabel=f"{UNITS[rows.metric.iloc[0]]}, measured by each learner")
     shares.set(xlim=0, xlabel="per cent of its ceiling")
+    shares.set_visible(bool(rows.share.notna().any()))  # an encoder has no ceiling
     for panel in (axes, shares):
         panel.grid(axis="y", color="0.9")
     figure.legend(loc="outside lower center", ncols=5)
@@ -74,14 +115,16 @@ def merge(folder: Path) -> None:
         path = folder / name
         if path.exists() and not re.match(beginning, path.read_text(encoding="utf-8", errors="replace")):
             raise CourseError(f"{path} is not as `tps merge` wrote it, and would be lost: rename it first.")
-    rows, parts = read_class(folder), []
-    rows.map(as_text).to_csv(folder / "class.csv", index=False, encoding="utf-8-sig")
+    every_run, left_out = read_class(folder)
+    rows = every_run.drop_duplicates(["learner", "device", *SETTING, "engine"], keep="last")
+    parts: list[tuple[str, object]] = [("Left out", left_out)] if len(left_out) else []
+    parts.append(("Stages of mine", stage_table(folder, every_run)))
+    rows[COLUMNS].map(as_text).to_csv(folder / "class.csv", index=False, encoding="utf-8-sig")
     settings = sorted(rows[rows.passed].groupby(SETTING), key=lambda item: -item[1].learner.nunique())
     for (model, workload, size), own in settings:
         with plain_text_style():
             chart = as_svg(class_chart(own), f"Each learner's speed with each engine on {workload}.")
         parts.append((f"{workload} ({size}), {model}", chart))
-    brief = ["learner", "workload", "engine", "speed", "ceiling", "speedup", "baseline", "passed"]
-    parts.append(("Every result", rows.sort_values(["learner", *SETTING])[brief].round(2)))
-    write_page(folder / "class.html", f"The class: {rows.learner.nunique()} learners", parts)
-    print(f"Wrote {folder / 'class.html'} and class.csv, from {len(rows)} results.")
+    parts.append(("Every result", result_table(rows)))
+    write_page(folder / "class.html", f"The class: {counted(rows.learner.nunique(), 'learner')}", parts)
+    print(f"Wrote {folder / 'class.html'} and class.csv, from {counted(len(rows), 'result')}.")

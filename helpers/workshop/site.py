@@ -1,60 +1,72 @@
-"""The executed lessons, their slides and the manual, converted by nbconvert into pages that need no network."""
+"""`tps site`: find the instructor's lessons, have Sphinx build them, and put the pages in a folder."""
 
-import base64
-import mimetypes
-import re
-from functools import partial
+import io
+import os
+import sys
+import tempfile
+import tomllib
 from pathlib import Path
-from typing import Any
 
-import nbformat
-from nbconvert import HTMLExporter
-from pygments.formatters import HtmlFormatter
+from sphinx.application import Sphinx
+from sphinx.util.console import strip_escape_sequences
+from sphinx.util.docutils import docutils_namespace, patch_docutils
 
 from engines.errors import CourseError
-from engines.paths import COURSE
-from helpers.measure.report import page
-from helpers.workshop.slides import deck
+from engines.paths import NOTEBOOKS, OWN_CHECKOUT, home_folder, write_whole
+from helpers.working_copy import HASHES, file_hash
+from helpers.workshop.book import lay_out, lessons_in
 
-MARK = ".nojekyll"  # tells GitHub Pages to serve the files as they are, and us that the folder is a site
-EXPORTER = HTMLExporter(template_name="basic", exclude_input_prompt=True, exclude_output_prompt=True)
-
-
-def to_html(cells: list[Any], folder: Path) -> str:
-    notebook = nbformat.v4.new_notebook(cells=cells, metadata={"language_info": {"name": "python"}})
-    body, _ = EXPORTER.from_notebook_node(notebook)
-
-    def embedded(found: re.Match[str]) -> str:  # nbconvert's own `embed_images` would unfold the worked answers
-        picture = base64.b64encode((folder / found[1]).read_bytes()).decode()
-        return f' src="data:{mimetypes.guess_type(found[1])[0]};base64,{picture}"'
-
-    body = re.sub(r' src="([^":]+)"', embedded, body)
-    return re.sub(r'(href="(?!https?:)[^"#]*)\.(?:ipynb|md)\b', r"\1.html", body.replace("README.md", "index.md"))
+WRITTEN = ".site-files"  # a line for each file that `tps site` has written there, with its hash
 
 
-def build_site(target: Path) -> None:
-    if target.exists() and any(target.iterdir()) and not (target / MARK).exists():
-        raise CourseError(f"{target} already holds other files: name a new folder.")
+def default_lessons() -> Path:
+    """A package's own lessons cannot be edited, so its user's working copy comes before them."""
+    here = Path.cwd()
+    copies = [here] if OWN_CHECKOUT else [here, here / "notebooks", home_folder()]
+    return next((folder for folder in copies if (folder / HASHES).exists()), NOTEBOOKS)
+
+
+def render(lessons: Path) -> dict[str, bytes]:
+    """Every file of the site, by name. Sphinx's warnings, such as a link that leads nowhere, are passed on."""
+    with tempfile.TemporaryDirectory() as scratch, patch_docutils(), docutils_namespace():
+        book, pages, cache = (Path(scratch).resolve() / name for name in ("book", "pages", "cache"))
+        lay_out(book, lessons)
+        settings = tomllib.loads((book / "sphinx.toml").read_text(encoding="utf-8"))
+        warnings = io.StringIO()
+        Sphinx(book, None, pages, cache, "html", settings, status=None, warning=warnings).build()
+        print(strip_escape_sequences(warnings.getvalue()).replace(f"{book}{os.sep}", ""), end="", file=sys.stderr)
+        (pages / ".nojekyll").touch()  # without it, GitHub Pages leaves out folders such as _static
+        return files_in(pages)
+
+
+def files_in(folder: Path) -> dict[str, bytes]:
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def publish(site: dict[str, bytes], target: Path) -> None:
+    """Only files that are exactly as an earlier build wrote them are replaced or deleted."""
     target.mkdir(parents=True, exist_ok=True)
-    (target / MARK).touch()
-    (target / "LICENSE").write_bytes((COURSE / "LICENSE").read_bytes())
-    style = HtmlFormatter().get_style_defs(".highlight")
-    patterns = ("*.md", "docs/*.md", "notebooks/*.md", "notebooks/*.ipynb")
-    for source in (path for pattern in patterns for path in COURSE.glob(pattern)):
-        name = "index" if source.stem == "README" else source.stem
-        output = target / source.parent.relative_to(COURSE) / f"{name}.html"
-        output.parent.mkdir(exist_ok=True)
-        root = "" if output.parent == target else "../"
-        text = source.read_text(encoding="utf-8")
-        links = {"Tokens per Second": f"{root}index.html", "Glossary": f"{root}notebooks/glossary.html"}
-        is_lesson = source.suffix == ".ipynb"
-        cells = nbformat.reads(text, 4).cells if is_lesson else [nbformat.v4.new_markdown_cell(text)]
-        title = cells[0].source.partition("\n")[0].lstrip("# ")
-        body = to_html(cells, source.parent)
-        if is_lesson:
-            links["Slides"] = f"{source.stem}_slides.html"
-            slides = page(title, deck(cells, partial(to_html, folder=source.parent)), style)
-            output.with_name(links["Slides"]).write_text(slides, encoding="utf-8")
-        menu = "".join(f'<a href="{address}">{name}</a>' for name, address in links.items())
-        output.write_text(page(title, f"<nav>{menu}</nav>{body}", style), encoding="utf-8")
+    with open(target / WRITTEN, "a+", encoding="utf-8") as log:
+        log.seek(0)
+        written = set(log.read().splitlines())
+        found = files_in(target)
+        ours = {name for name, content in found.items() if f"{file_hash(content)} {name}" in written}
+        if theirs := sorted((found.keys() - ours) & site.keys()):
+            raise CourseError(f"{target / theirs[0]} is not as `tps site` wrote it, and would be lost: move it first.")
+        # The list comes before the files, so that an interrupted build can be run again.
+        log.writelines(f"{line}\n" for line in {f"{file_hash(site[name])} {name}" for name in site} - written)
+    for name in ours - site.keys():
+        (target / name).unlink()
+    for name, content in site.items():
+        write_whole(target / name, content)
+
+
+def build_site(target: Path, lessons: Path | None = None) -> None:
+    if target.exists() and any(target.iterdir()) and not (target / WRITTEN).exists():
+        raise CourseError(f"{target} already holds other files: name a new folder.")
+    lessons = lessons or default_lessons()
+    if not lessons_in(lessons):
+        raise CourseError(f"There are no lessons in {lessons}: name the folder that holds 00_start_here.ipynb.")
+    print(f"Building from the lessons in {lessons}. For another copy of them, add --lessons FOLDER.", flush=True)
+    publish(render(lessons), target)
     print(f"Open {target / 'index.html'}. Each lesson's page links to its slides.")
