@@ -105,11 +105,11 @@ def test_the_class_page_shows_each_learners_stages(classroom, monkeypatch):
         files.path_of(part.name).write_bytes(source)
         files.note_verdict(part.name, source, passed=part.name != "int8_gemv")
     files.path_of("int8_gemm").write_bytes(b"edited since its check")
-    shutil.copytree(DATA / "results" / "mine", classroom / "Ada")  # races of every part that a CPU runs, and no files
+    shutil.copytree(DATA / "results" / "mine", classroom / "Ada")  # no files, but races of stages 5 and 6 on a CPU
     merge(classroom)
     stages = {learner: cells for learner, *cells in map(dict.values, table_under("Stages of mine", classroom))}
     done = "✓ finished"
-    assert stages["Ada"] == [done, done, "0 of 2 parts", done, done, done]
+    assert stages["Ada"] == ["5 of 8 parts", done, "0 of 2 parts", done, done, done]
     assert stages["Bo"][:4] == ["0 of 8 parts", done, "0 of 2 parts", "2 of 4 parts"]
     assert done not in stages[NAMES[0]]
 

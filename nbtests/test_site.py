@@ -19,7 +19,7 @@ def test_a_package_install_builds_the_instructors_edits(tps, tmp_path, monkeypat
     for lesson in others:  # this also leaves the README with links that lead nowhere
         lesson.unlink()
     notebook = nbformat.read(first, 4)
-    edit = r"My own words, for $2 or $3. See [the stages](docs/mine.md#stages) and `docs/load.md`. $\nosuch$"
+    edit = "My own words, for $2 or $3.\n\nSee [the stages](docs/mine.md#stages) and `docs/load.md`. $\\nosuch$"
     notebook.cells.append(nbformat.v4.new_markdown_cell(edit))
     nbformat.write(notebook, first)
     first.with_suffix(".new.ipynb").write_text("not read")

@@ -25,12 +25,20 @@ from helpers.workshop.book import lessons_in
 from helpers.workshop.classroom import merge
 from helpers.workshop.site import build_site
 
-BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+BROWSERS = ("google-chrome", "chromium", "chromium-browser")
 BROWSER = os.environ.get("TPS_BROWSER") or next(filter(None, map(shutil.which, BROWSERS)), None)
 if not os.environ.get("TPS_BROWSER") and not (BROWSER and find_spec("playwright")):  # a named browser must work
     pytest.skip("The site's browser tests need Chromium and the `browser` extra.", allow_module_level=True)
 
 SLIDE_FAULTS = Path(__file__).with_name("slide_faults.js").read_text(encoding="utf-8")
+DECK_IS_READY = "window.Reveal?.isReady?.()"
+LINKS_IDS_AND_WIDTH = """async () => {
+    const all = (selector) => [...document.querySelectorAll(selector)];
+    all("details").forEach((answer) => (answer.open = true));
+    await document.fonts.ready;
+    const links = all("a[href]:not(.slide-number a)").map((link) => link.href);
+    return [links, all("[id]").map((part) => part.id), document.documentElement.scrollWidth];
+}"""
 LESSONS = [lesson.stem for lesson in lessons_in(NOTEBOOKS)]
 AWKWARD = "99_awkward"
 PHONE, PROJECTOR = {"width": 390, "height": 844}, {"width": 1280, "height": 720}
@@ -105,30 +113,32 @@ def server(site):
 class Visit:
     links: list[str]
     ids: list[str]
+    width: int
     requests: list[str]
     errors: list[str]
-    width: int
 
 
-def visit(browser, path):
-    requests, errors = [], []
+def visit(browser, paths):
+    """Open each page on a phone that has no network, with its worked answers unfolded."""
+    visits, requests, errors = {}, [], []
     with browser.new_context(viewport=PHONE, offline=True) as context:
         page = context.new_page()
         page.on("request", lambda request: requests.append(request.url))
         page.on("requestfailed", lambda request: errors.append(f"{request.url} did not load"))
         page.on("pageerror", lambda error: errors.append(str(error)))
-        page.goto(path.as_uri())
-        if path.stem.endswith("_slides"):
-            page.wait_for_selector(".reveal.ready")
-        page.evaluate("document.querySelectorAll('details').forEach(fold => fold.open = true) ?? document.fonts.ready")
-        links = page.eval_on_selector_all("a[href]:not(.slide-number a)", "links => links.map(link => link.href)")
-        ids = page.eval_on_selector_all("[id]", "parts => parts.map(part => part.id)")
-        return Visit(links, ids, requests, errors, page.evaluate("document.documentElement.scrollWidth"))
+        for path in paths:
+            page.goto(path.as_uri())
+            if path.stem.endswith("_slides"):
+                page.wait_for_function(DECK_IS_READY)
+            visits[path.as_uri()] = Visit(*page.evaluate(LINKS_IDS_AND_WIDTH), requests.copy(), errors.copy())
+            requests.clear()
+            errors.clear()
+    return visits
 
 
 @pytest.fixture(scope="module")
 def visits(browser, site):
-    return {path.as_uri(): visit(browser, path) for path in site.rglob("*.html")}
+    return visit(browser, site.rglob("*.html"))
 
 
 def dead_links(visits, site):
@@ -164,12 +174,11 @@ def test_faults_planted_in_a_page_are_found(browser, visits, site, server, tmp_p
         f'<a href="{results}#No-Such-Heading">a</a><a href="{gone}">b</a><img src="{server}/logo.png">'
         '<p style="width: 400px">wide</p><script>broken()</script>'
     )
-    seen = visit(browser, planted)
-    with_faults = visits | {planted.as_uri(): seen}
+    with_faults = visits | visit(browser, [planted])
     assert dead_links(with_faults, site) == [f"{results}#No-Such-Heading", f"{gone}#"]
     assert f"{server}/logo.png" in outside_requests(with_faults, site)
     assert too_wide(with_faults) == [planted.as_uri()]
-    assert len(seen.errors) == 2
+    assert len(with_faults[planted.as_uri()].errors) == 2
 
 
 def search(page, root, query):
@@ -184,7 +193,7 @@ def test_search_finds_the_kv_cache_from_a_disk_and_from_a_server(page, site, ser
     for root in (site.as_uri(), server):
         found = search(page, root, "KV cache")
         assert "Glossary" in found and any(title.startswith("02") for title in found[:5])
-    without_the_term = re.sub("(?i)kv", "xx", (site / "searchindex.js").read_text(encoding="utf-8"))
+    without_the_term = re.sub("(?i)kv|cach", "xx", (site / "searchindex.js").read_text(encoding="utf-8"))
     page.route("**/searchindex.js", lambda route: route.fulfill(body=without_the_term))
     assert search(page, server, "KV cache") == []
 
@@ -204,12 +213,12 @@ def test_the_front_page_leads_through_a_term_to_its_lesson_and_onwards(page, sit
     background = page.evaluate("getComputedStyle(document.body).backgroundColor")
     assert max(map(int, re.findall(r"\d+", background))) < 50
     page.get_by_role("link", name="Slides", exact=True).click()
-    page.wait_for_selector(".reveal.ready")
+    page.wait_for_function(DECK_IS_READY)
 
 
 def open_deck(page, site, lesson):
     page.goto((site / "notebooks" / f"{lesson}_slides.html").as_uri())
-    page.wait_for_selector(".reveal.ready")
+    page.wait_for_function(DECK_IS_READY)
 
 
 def words(texts):
@@ -280,7 +289,7 @@ def test_a_deck_is_presented_from_the_keyboard(page, site):
     remark = page.get_by_text("A remark for the speaker.").filter(visible=True)
     assert remark.count() == 0
     after("n")
-    assert remark.count() == 1
+    assert remark.count() == 1 and page.evaluate("Reveal.getScale()") < 1
     with page.expect_popup() as opened:
         after("s")
     opened.value.get_by_text("A remark for the speaker.").wait_for()

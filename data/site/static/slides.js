@@ -147,8 +147,14 @@ addEventListener("load", async () => {
     body.nextSibling.append(...group.notes);
   });
   page.remove();
-  const keyboard = { 78: () => Reveal.configure({ showNotes: !Reveal.getConfig().showNotes }) }; // the N key
-  const keyboardCondition = ({ key, target }) => !document.querySelector("dialog[open]") && !(key === " " && target.matches(".earlier"));
-  const stage = { width: 1280, height: 720, margin: 0, center: false, display: "flex", scrollActivationWidth: null };
-  Reveal.initialize({ ...stage, keyboard, keyboardCondition, hash: true, hashOneBasedIndex: true, slideNumber: "c/t", transition: "none", plugins: [RevealNotes] });
+  await Reveal.initialize({
+    width: 1280, height: 720, margin: 0, center: false, display: "flex", scrollActivationWidth: null,
+    hash: true, hashOneBasedIndex: true, slideNumber: "c/t", transition: "none", plugins: [RevealNotes],
+    // Space on a button presses it, and the arrows scroll an open dialog. Neither turns the slide.
+    keyboardCondition: ({ key, target }) => !document.querySelector("dialog[open]") && !(key === " " && target.matches(".earlier")),
+  });
+  Reveal.addKeyBinding({ keyCode: 78, key: "N", description: "Notes beside the slide" }, () => {
+    Reveal.configure({ showNotes: !Reveal.getConfig().showNotes });
+    Reveal.layout();
+  });
 });
