@@ -17,6 +17,7 @@ from urllib.parse import unquote, urldefrag
 import nbformat
 import pandas as pd
 import pytest
+from bs4 import BeautifulSoup
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 from PIL import Image
 
@@ -28,7 +29,7 @@ from helpers.workshop.site import build_site
 BROWSERS = ("google-chrome", "chromium", "chromium-browser")
 BROWSER = os.environ.get("TPS_BROWSER") or next(filter(None, map(shutil.which, BROWSERS)), None)
 if not os.environ.get("TPS_BROWSER") and not (BROWSER and find_spec("playwright")):  # a named browser must work
-    pytest.skip("The site's browser tests need Chromium and the `browser` extra.", allow_module_level=True)
+    pytest.skip("The site's tests need Chromium or Chrome, and `pip install playwright`.", allow_module_level=True)
 
 SLIDE_FAULTS = Path(__file__).with_name("slide_faults.js").read_text(encoding="utf-8")
 DECK_IS_READY = "window.Reveal?.isReady?.()"
@@ -95,8 +96,9 @@ def browser():
         yield playwright.chromium.launch(executable_path=BROWSER)
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def page(browser):
+    """One tab serves all the tests, because a new one takes seconds to warm up."""
     with browser.new_context(viewport=PROJECTOR) as context:
         yield context.new_page()
 
@@ -194,7 +196,7 @@ def test_search_finds_the_kv_cache_from_a_disk_and_from_a_server(page, site, ser
         found = search(page, root, "KV cache")
         assert "Glossary" in found and any(title.startswith("02") for title in found[:5])
     without_the_term = re.sub("(?i)kv|cach", "xx", (site / "searchindex.js").read_text(encoding="utf-8"))
-    page.route("**/searchindex.js", lambda route: route.fulfill(body=without_the_term))
+    page.route("**/searchindex.js", lambda route: route.fulfill(body=without_the_term), times=1)
     assert search(page, server, "KV cache") == []
 
 
@@ -217,6 +219,7 @@ def test_the_front_page_leads_through_a_term_to_its_lesson_and_onwards(page, sit
 
 
 def open_deck(page, site, lesson):
+    page.goto("about:blank")  # from the same deck, the browser would not load it afresh
     page.goto((site / "notebooks" / f"{lesson}_slides.html").as_uri())
     page.wait_for_function(DECK_IS_READY)
 
@@ -227,11 +230,13 @@ def words(texts):
 
 @pytest.mark.parametrize("lesson", [*LESSONS, AWKWARD])
 def test_every_slide_fits_and_no_word_of_the_lesson_is_lost(page, site, lesson):
-    page.goto((site / "notebooks" / f"{lesson}.html").as_uri())
-    prose = words(page.locator("article :is(p, li, td, h2, h3, h4):not(.cell *)").all_text_contents())
+    in_the_book = BeautifulSoup((site / "notebooks" / f"{lesson}.html").read_bytes(), "html.parser")
+    for cell in in_the_book.select(".cell"):
+        cell.decompose()
+    prose = words(part.get_text() for part in in_the_book.article.select("p, li, td, h2, h3, h4"))
     open_deck(page, site, lesson)
     assert page.evaluate(SLIDE_FAULTS) == []
-    assert prose - words(page.locator(".slides :is(p, li, td, h2)").all_text_contents()) == set()
+    assert prose and prose - words(page.locator(".slides :is(p, li, td, h2)").all_text_contents()) == set()
     assert not [note for note in page.locator("aside.notes").all_text_contents() if "?" in note]
 
 
@@ -292,4 +297,5 @@ def test_a_deck_is_presented_from_the_keyboard(page, site):
     assert remark.count() == 1 and page.evaluate("Reveal.getScale()") < 1
     with page.expect_popup() as opened:
         after("s")
-    opened.value.get_by_text("A remark for the speaker.").wait_for()
+    opened.value.wait_for_function("document.body?.innerText.includes('A remark for the speaker.')", polling=200)
+    opened.value.close()

@@ -1,7 +1,6 @@
 """Lay out the lessons and the manual as the sources of a Sphinx book."""
 
 import re
-import shutil
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from engines.paths import COURSE, DATA, NOTEBOOKS, write_whole
 REVEAL = ("LICENSE", "dist/reveal.js", "dist/reveal.css", "dist/plugin/notes.js")
 ASSETS = {"mkslides": [f"assets/reveal.js/{name}" for name in REVEAL], "ziamath": ["fonts/STIXTwoMath-Regular.ttf"]}
 PICTURES = (".png", ".svg", ".jpg", ".jpeg", ".gif", ".webp")
-GLOSSARY_ROW = re.compile(r"^\| (.+?) \| (.+) \| (\d\d(?:, \d\d)*) \|$", re.MULTILINE)
+GLOSSARY_ROW = re.compile(r"^\| (.+?) \| (.+) \| ?([\d, ]*?) ?\| *$", re.MULTILINE)
 
 
 def lessons_in(folder: Path) -> list[Path]:
@@ -68,8 +67,8 @@ def contents(caption: str, pages: list[str]) -> str:
 
 def lay_out(book: Path, folder: Path) -> None:
     """Fill `book` with the course's manual and the lessons in `folder`."""
-    shutil.copytree(DATA / "site", book, copy_function=shutil.copyfile)
-    files = {"LICENSE": COURSE / "LICENSE"}
+    files = {str(path.relative_to(DATA / "site")): path for path in DATA.glob("site/**/*.*")}
+    files["LICENSE"] = COURSE / "LICENSE"
     for package, names in ASSETS.items():
         home = Path(str(distribution(package).locate_file(package)))
         files |= {f"static/{name.removeprefix('assets/')}": home / name for name in names}

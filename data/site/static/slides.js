@@ -149,7 +149,7 @@ addEventListener("load", async () => {
   page.remove();
   await Reveal.initialize({
     width: 1280, height: 720, margin: 0, center: false, display: "flex", scrollActivationWidth: null,
-    hash: true, hashOneBasedIndex: true, slideNumber: "c/t", transition: "none", plugins: [RevealNotes],
+    hash: true, slideNumber: "c/t", transition: "none", plugins: [RevealNotes],
     // Space on a button presses it, and the arrows scroll an open dialog. Neither turns the slide.
     keyboardCondition: ({ key, target }) => !document.querySelector("dialog[open]") && !(key === " " && target.matches(".earlier")),
   });
