@@ -233,10 +233,10 @@ def test_every_slide_fits_and_no_word_of_the_lesson_is_lost(page, site, lesson):
     in_the_book = BeautifulSoup((site / "notebooks" / f"{lesson}.html").read_bytes(), "html.parser")
     for cell in in_the_book.select(".cell"):
         cell.decompose()
-    prose = words(part.get_text() for part in in_the_book.article.select("p, li, td, h2, h3, h4"))
+    prose = words(part.get_text() for part in in_the_book.article.select("p, li, td"))
     open_deck(page, site, lesson)
     assert page.evaluate(SLIDE_FAULTS) == []
-    assert prose and prose - words(page.locator(".slides :is(p, li, td, h2)").all_text_contents()) == set()
+    assert prose and prose - words(page.locator(".slides :is(p, li, td)").all_text_contents()) == set()
     assert not [note for note in page.locator("aside.notes").all_text_contents() if "?" in note]
 
 

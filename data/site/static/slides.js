@@ -99,6 +99,10 @@ function remind(group, earlier) {
   const isResult = (block) => block.matches(".output, .table-wrapper, .math-wrapper") && !/^(○|Skipped)/.test(block.textContent);
   const resultsOf = (groups) => groups.flatMap(({ kind, blocks }) => (kind === "content" ? blocks.filter(isResult) : []));
   const near = resultsOf(earlier.filter(({ heading }) => heading === group.heading));
+  // A question about "your" figures, in a section that has measured nothing yet, means the last ones that were printed.
+  const measured = earlier.findLast(({ blocks }) => blocks.some((block) => block.matches(".output")));
+  const asksForYours = /\byour\b/i.test(group.blocks.at(-1).textContent) && measured?.heading !== group.heading;
+  if (asksForYours && measured && !measured.blocks.some((block) => block.matches("img"))) near.unshift(...resultsOf([measured]));
   near.slice(-REMINDERS).reverse().forEach((block) => tryToAdd([block], body.firstChild, "reminder"));
   if (!resultsOf(earlier).length) return;
   const button = body.parentNode.appendChild(element("button", "earlier", "Earlier results"));
