@@ -41,6 +41,7 @@ LINKS_IDS_AND_WIDTH = """async () => {
     return [links, all("[id]").map((part) => part.id), document.documentElement.scrollWidth];
 }"""
 LESSONS = [lesson.stem for lesson in lessons_in(NOTEBOOKS)]
+PATIENCE_MS = 90_000  # a lesson's race may be using the same cores
 AWKWARD = "99_awkward"
 PHONE, PROJECTOR = {"width": 390, "height": 844}, {"width": 1280, "height": 720}
 
@@ -99,7 +100,8 @@ def browser():
 @pytest.fixture(scope="module")
 def page(browser):
     """One tab serves all the tests, because a new one takes seconds to warm up."""
-    with browser.new_context(viewport=PROJECTOR) as context:
+    with browser.new_context(viewport=PROJECTOR, reduced_motion="reduce") as context:
+        context.set_default_timeout(PATIENCE_MS)
         yield context.new_page()
 
 
@@ -124,6 +126,7 @@ def visit(browser, paths):
     """Open each page on a phone that has no network, with its worked answers unfolded."""
     visits, requests, errors = {}, [], []
     with browser.new_context(viewport=PHONE, offline=True) as context:
+        context.set_default_timeout(PATIENCE_MS)
         page = context.new_page()
         page.on("request", lambda request: requests.append(request.url))
         page.on("requestfailed", lambda request: errors.append(f"{request.url} did not load"))
@@ -203,7 +206,7 @@ def test_search_finds_the_kv_cache_from_a_disk_and_from_a_server(page, site, ser
 def test_the_front_page_leads_through_a_term_to_its_lesson_and_onwards(page, site):
     for term, lesson in (("AWQ", "03"), ("KV cache", "02")):
         page.goto((site / "index.html").as_uri())
-        page.get_by_role("link", name=term, exact=True).first.click()
+        page.locator(f"#topics a[href$='#term-{term.replace(' ', '-')}']").first.click()
         page.locator("dt:target + dd a").first.click()
         page.wait_for_url(f"**/notebooks/{lesson}_*")
     assert page.locator("mfrac").count() > 0 and "\\frac" not in page.inner_text("article")
@@ -214,7 +217,7 @@ def test_the_front_page_leads_through_a_term_to_its_lesson_and_onwards(page, sit
     page.emulate_media(color_scheme="dark")
     background = page.evaluate("getComputedStyle(document.body).backgroundColor")
     assert max(map(int, re.findall(r"\d+", background))) < 50
-    page.get_by_role("link", name="Slides", exact=True).click()
+    page.click(".to-slides")
     page.wait_for_function(DECK_IS_READY)
 
 
