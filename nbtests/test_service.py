@@ -576,3 +576,14 @@ def test_an_engine_in_its_own_process_is_measured_and_its_death_reported(mini, m
                 client.chat.completions.create(**said("hi"))
             assert client.models.list().data
             eventually(lambda: health(url)[0] == 503)
+
+
+def test_a_serving_process_collects_only_its_newer_objects(tiny):
+    gc.unfreeze()  # conftest.py has frozen the imported libraries already
+    try:
+        everything = len(gc.get_objects())
+        with load_engine("mini+eager", "random:tiny") as engine, serving(engine, Capacity()):
+            assert len(gc.get_objects()) < everything / 10
+        assert gc.get_freeze_count() == 0
+    finally:
+        gc.freeze()

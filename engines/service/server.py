@@ -1,6 +1,7 @@
 """A worker behind OpenAI's API, on loopback."""
 
 import asyncio
+import gc
 import os
 import socket
 import threading
@@ -134,6 +135,19 @@ def in_background(work: Callable[[], object], stop: Callable[[], object]) -> Ite
 
 
 @contextmanager
+def short_collections() -> Iterator[None]:
+    """Hide today's objects from the garbage collector. Searching all the libraries' would stop every stream."""
+    if gc.get_freeze_count():  # the caller looks after that itself
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@contextmanager
 def listening(worker: Worker, listener: socket.socket, interval: int = 1) -> Iterator[str]:
     """Answer HTTP on another thread, and yield the base URL. The caller runs the worker."""
     settings: dict[str, Any] = {"loop": "asyncio", "http": "h11", "lifespan": "off", "ws": "none", "log_config": None}
@@ -147,7 +161,7 @@ def listening(worker: Worker, listener: socket.socket, interval: int = 1) -> Ite
         worker.close()  # first, so that every open stream gets its last event
         server.should_exit = True
 
-    with listener, tokenizing, in_background(lambda: server.run([listener]), stop):
+    with listener, tokenizing, short_collections(), in_background(lambda: server.run([listener]), stop):
         yield f"http://{HOST}:{listener.getsockname()[1]}/v1"
 
 

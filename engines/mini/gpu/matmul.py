@@ -16,7 +16,7 @@ SKINNY_TOKENS = {Linear: 32, Fp8Linear: 64, PackedLinear: 512}
 
 
 def takes_matvec(count: int, linear: AnyLinear) -> bool:
-    return count == 1 and not isinstance(linear, Fp8Linear)
+    return count == 1 and isinstance(linear, Linear)
 
 
 def takes_fp8(count: int, linear: AnyLinear) -> bool:

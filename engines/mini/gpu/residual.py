@@ -45,7 +45,7 @@ def add_rms_norm(x: Tensor, parts: Tensor, norm: RMSNorm, fp8: bool) -> Tensor |
 class ResidualStream:
     """The hidden states x [T, W], which it overwrites. Each layer reads them through a norm, and adds to them, twice.
 
-    For one token, `matvec` does both. For more, an addition waits for the next norm, and shares its kernel.
+    For one token in floats, `matvec` does both. Otherwise an addition waits for the next norm, and shares its kernel.
     """
 
     def __init__(self, x: Tensor) -> None:

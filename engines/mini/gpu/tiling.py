@@ -19,6 +19,7 @@ class Tiling(NamedTuple):
     stages: int  # tiles that are on their way from HBM at once
 
 
+@functools.cache
 def choose(count: int, outputs: int, inputs: int, bits: int) -> Tiling:
     """More rows in a program share each load of the tokens, but they leave fewer programs to fill the GPU."""
     tokens = min(max(triton.next_power_of_2(count), 16), 128)
