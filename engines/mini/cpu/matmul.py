@@ -9,13 +9,12 @@ from torch import Tensor, nn
 from engines.mini.cpu.compiling import compiled, kernel, run_threads, share_threads
 from engines.mini.cpu.layers import NATIVE_BF16
 from engines.mini.cpu.tasks import TASK, new_board, take_task
-from engines.mini.cpu.tile import TILE, TOKENS_TOGETHER, Format, multiply_tile, pack_codes, pack_floats
+from engines.mini.cpu.tile import TILE, TOKENS_TOGETHER, Format, multiply_tiles, pack_codes, pack_floats
 from engines.mini.cpu.vectors import CACHE_LINE
 from engines.mini.rounding import Quantized
 
 # Where a matrix starts in an int32 array of weights, and how to read it. A tile's `words` end with its bias, if any.
 MATRIX = np.dtype([(name, np.int64) for name in ("start", "tiles", "words", "format", "inputs", "group", "biased")])
-TILES_PER_TASK = 2
 MANY_TOKENS = 256  # an estimate of how many repay unpacking a matrix for `_multiply_in_bf16`, which was never timed
 ROW_PADDING = 16  # rows that are a power of two apart would compete for the same places in the CPU's cache
 
@@ -57,21 +56,27 @@ def multiply(
 ) -> None:
     """One phase: from the rows [T, ...] that `prepare` filled to y [T, out]."""
     together = TOKENS_TOGETHER[matrix["format"]]
-    while take_task(board, thread, -(-matrix["tiles"] // TILES_PER_TASK)):
+    layout = matrix["words"], matrix["format"], matrix["inputs"], matrix["group"]
+    tiles = weights[matrix["start"] :]
+    # A task has one tile from each quarter of the matrix. A core fetches four streams of memory faster than one.
+    tasks = -(-matrix["tiles"] // 4)
+    while take_task(board, thread, tasks):
         task = board[thread, TASK]
+        last = matrix["tiles"] - 1 - (matrix["tiles"] - 1 - task) % tasks  # a task with fewer tiles repeats this one
         # The task's weights come from memory once, and stay in the CPU's cache for the other tokens.
         for first in range(0, len(rows), together):
             inputs = rows[first : first + together]
-            outputs = y[first : first + len(inputs)]
-            for index in range(task * TILES_PER_TASK, min((task + 1) * TILES_PER_TASK, matrix["tiles"])):
-                tile = weights[matrix["start"] + index * matrix["words"] :]
-                multiply_tile(tile, inputs, outputs, index * TILE, matrix["format"], matrix["inputs"], matrix["group"])
-                if matrix["biased"]:
-                    bias = tile[matrix["words"] - TILE :].view(np.float32)
-                    for token in range(len(outputs)):
-                        own = outputs[token, index * TILE :]
-                        for lane in range(TILE):
-                            own[lane] += bias[lane]
+            indices = range(task, task + 1 if len(inputs) == 1 else last + 1, tasks)  # one token takes all four at once
+            for index in indices:
+                chosen = index, min(index + tasks, last), min(index + 2 * tasks, last), last
+                multiply_tiles(tiles, inputs, y[first:], chosen, layout)
+        if matrix["biased"]:
+            for index in range(task, last + 1, tasks):
+                bias = tiles[(index + 1) * matrix["words"] - TILE :].view(np.float32)
+                for token in range(len(rows)):
+                    outputs = y[token, index * TILE :]
+                    for lane in range(TILE):
+                        outputs[lane] += bias[lane]
 
 
 @kernel

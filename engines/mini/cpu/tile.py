@@ -12,6 +12,7 @@ Integer weights meet 16-bit integer inputs, two at a time, and each group of the
 """
 
 from enum import IntEnum
+from itertools import product
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ TILE = 32 if "+avx512bw" in FEATURES else 16  # as many sums as two of x86's vec
 LINE = 4 * TILE  # bytes
 PREFETCH_DISTANCE = 2048  # bytes
 CONVERTS_FP16 = "+f16c" in FEATURES or TRIPLE.startswith(("aarch64", "arm64"))
+
+Addresses = list[ir.Value]
 
 
 class Format(IntEnum):
@@ -105,60 +108,76 @@ def _times_input(code: Code, weights: ir.Value, word: ir.Value) -> ir.Value:
     return builder.add(code.shuffle(terms, range(0, 2 * TILE, 2)), code.shuffle(terms, range(1, 2 * TILE, 2)))
 
 
-def _sum_lines(code: Code, form: Format, start: ir.Value, lines: ir.Value, rows: list[ir.Value]) -> list[ir.Value]:
-    """The loop at the top of this file. `rows` are the addresses of the tokens' inputs."""
+def _sum_lines(code: Code, form: Format, tiles: Addresses, lines: ir.Value, rows: Addresses) -> list[ir.Value]:
+    """The loop at the top of this file. It returns the sums of each tile with each token's row of inputs."""
     builder = code.builder
     integers = form >= Format.INT8
     parts = WEIGHTS_PER_WORD[form] // (2 if integers else 1)
-    sums = [code.zeros(INT32 if integers else FLOAT, TILE) for _ in rows]
+    sums = [[code.zeros(INT32 if integers else FLOAT, TILE) for _ in rows] for _ in tiles]
     with cgutils.for_range(builder, lines) as loop:
-        line = code.advance(start, loop.index, LINE)
-        for offset in range(0, LINE, CACHE_LINE):
-            code.prefetch(code.advance(line, PREFETCH_DISTANCE + offset))
-        for part in range(parts):
-            weights = _unpack(code, form, line, part)
-            for row, total in zip(rows, sums, strict=True):
-                word = code.advance(code.advance(row, loop.index, 4 * parts), 4 * part)
-                code.add_to(total, _times_input(code, weights, word))
-    return [builder.load(total) for total in sums]
+        for tile, tile_sums in zip(tiles, sums, strict=True):
+            line = code.advance(tile, loop.index, LINE)
+            if len(tiles) == 1:  # with several streams, the CPU's own prefetcher does better when it is left alone
+                for offset in range(0, LINE, CACHE_LINE):
+                    code.prefetch(code.advance(line, PREFETCH_DISTANCE + offset))
+            for part in range(parts):
+                weights = _unpack(code, form, line, part)
+                for row, total in zip(rows, tile_sums, strict=True):
+                    word = code.advance(code.advance(row, loop.index, 4 * parts), 4 * part)
+                    code.add_to(total, _times_input(code, weights, word))
+    return [builder.load(total) for tile_sums in sums for total in tile_sums]
 
 
 def _sum_groups(
-    code: Code, form: Format, tile: ir.Value, inputs: ir.Value, group: ir.Value, rows: list[ir.Value]
+    code: Code, form: Format, tiles: Addresses, inputs: ir.Value, group: ir.Value, rows: Addresses
 ) -> list[ir.Value]:
     """Each group adds scale * (sum of code * input - zero point * sum of inputs). `prepare` lays out the rows."""
     builder = code.builder
     floats = ir.VectorType(FLOAT, TILE)
     lines = builder.udiv(group, INDEX(WEIGHTS_PER_WORD[form]))
     extras = [code.advance(row, inputs, 2) for row in rows]
-    sums = [code.zeros(FLOAT, TILE) for _ in rows]
+    sums = [code.zeros(FLOAT, TILE) for _ in product(tiles, rows)]
     with cgutils.for_range(builder, builder.udiv(inputs, group)) as loop:
-        header = code.advance(tile, builder.mul(loop.index, builder.add(lines, INDEX(1))), LINE)
-        code.prefetch(code.advance(header, PREFETCH_DISTANCE))
+        first_line = builder.mul(loop.index, builder.add(lines, INDEX(1)))
+        headers = [code.advance(tile, first_line, LINE) for tile in tiles]
         group_rows = [code.advance(row, builder.mul(loop.index, group), 2) for row in rows]
-        exact_sums = _sum_lines(code, form, code.advance(header, LINE), lines, group_rows)
-        words = code.load(header, INT32, TILE)
-        scales = builder.bitcast(builder.and_(words, words.type(~0xF)), floats)
-        zeros = builder.sitofp(builder.and_(words, words.type(0xF)), floats)
-        for exact, extra, total in zip(exact_sums, extras, sums, strict=True):
+        exact_sums = _sum_lines(code, form, [code.advance(header, LINE) for header in headers], lines, group_rows)
+        for (header, extra), exact, total in zip(product(headers, extras), exact_sums, sums, strict=True):
+            words = code.load(header, INT32, TILE)
             term = builder.sitofp(exact, floats)
             if form == Format.INT4:
+                zeros = builder.sitofp(builder.and_(words, words.type(0xF)), floats)
                 input_sum = code.broadcast(code.advance(code.advance(extra, 4), loop.index, 4), TILE)
                 term = builder.fsub(term, builder.fmul(zeros, input_sum))
+            scales = builder.bitcast(builder.and_(words, words.type(~0xF)), floats)
             code.add_to(total, builder.fmul(term, scales))
-    input_scales = [code.broadcast(extra, TILE) for extra in extras]
+    input_scales = [code.broadcast(extra, TILE) for _, extra in product(tiles, extras)]
     return [builder.fmul(builder.load(total), scale) for total, scale in zip(sums, input_scales, strict=True)]
 
 
 @intrinsic
-def multiply_tile(_: Any, tile: Any, x: Any, y: Any, column: Any, form: Any, inputs: Any, group: Any) -> Any:
-    """y[:, column : column + TILE] = x @ the tile's weights, for as many rows as x has, up to TOKENS_TOGETHER."""
+def multiply_tiles(_: Any, weights: Any, x: Any, y: Any, chosen: Any, layout: Any) -> Any:
+    """Fill the columns of y = x @ weights that belong to the first of the chosen tiles, or for one token to them all.
+
+    x has up to TOKENS_TOGETHER rows. The layout is (the words in a tile, its format, its inputs, those in a group).
+    """
 
     def write(*arguments: Any) -> None:
         code = Code(*arguments)
         builder = code.builder
-        column, wanted, inputs, group = code.values[3:]
-        start = code.address(0, 0)
+        chosen = cgutils.unpack_tuple(builder, code.values[3])
+        words, wanted, inputs, group = cgutils.unpack_tuple(builder, code.values[4])
+
+        def write_loop(form: Format, tokens: int, indices: list[ir.Value]) -> None:
+            tiles = [code.address(0, builder.mul(index, words)) for index in indices]
+            rows = [code.address(1, token, 0) for token in range(tokens)]
+            if form >= Format.INT8:
+                sums = _sum_groups(code, form, tiles, inputs, group, rows)
+            else:
+                sums = _sum_lines(code, form, tiles, builder.udiv(inputs, INDEX(WEIGHTS_PER_WORD[form])), rows)
+            for (index, token), total in zip(product(indices, range(tokens)), sums, strict=True):
+                code.store(total, code.address(2, token, builder.mul(index, INDEX(TILE))))
+
         # Each format and number of tokens gets a loop of its own, because registers cannot be chosen at run time.
         for form in Format:
             if form == Format.FP16 and not CONVERTS_FP16:
@@ -166,13 +185,6 @@ def multiply_tile(_: Any, tile: Any, x: Any, y: Any, column: Any, form: Any, inp
             with builder.if_then(builder.icmp_signed("==", wanted, INDEX(int(form)))):
                 for tokens in range(1, TOKENS_TOGETHER[form] + 1):
                     with builder.if_then(builder.icmp_signed("==", code.length(1), INDEX(tokens))):
-                        rows = [code.address(1, token, 0) for token in range(tokens)]
-                        if form >= Format.INT8:
-                            sums = _sum_groups(code, form, start, inputs, group, rows)
-                        else:
-                            lines = builder.udiv(inputs, INDEX(WEIGHTS_PER_WORD[form]))
-                            sums = _sum_lines(code, form, start, lines, rows)
-                        for token, total in enumerate(sums):
-                            code.store(total, code.address(2, token, column))
+                        write_loop(form, tokens, chosen if tokens == 1 else chosen[:1])
 
-    return types.void(tile, x, y, *[types.int64] * 4), write
+    return types.void(weights, x, y, chosen, layout), write
