@@ -14,7 +14,7 @@ from engines.errors import CourseError
 from engines.machine import default_device, dtype_name
 from engines.mini.blocks import blocks_for
 from engines.mini.config import Config
-from engines.mini.cpu.layers import NATIVE_BF16
+from engines.mini.cpu import NATIVE_BF16
 from engines.mini.gpu.support import why_no_kernels
 from engines.mini.llm import make_runner, make_scheduler
 from engines.mini.model import Decoder

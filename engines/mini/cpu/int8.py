@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from engines.mini.cpu import NATIVE_BF16
 from engines.mini.cpu.compiling import share_threads
-from engines.mini.cpu.layers import NATIVE_BF16
 
 # Past this many tokens, it is faster to convert the whole matrix once and call PyTorch's matmul.
 FEW_TOKENS = 12 if NATIVE_BF16 else 32

@@ -9,7 +9,6 @@ from engines.mini.model import RMSNorm, rms_norm
 from engines.mini.rounding import Quantized
 
 X86 = platform.machine().lower() in ("x86_64", "amd64")
-NATIVE_BF16 = torch.cpu._is_avx512_bf16_supported()
 
 
 def cpu_linear(weight: Tensor | Quantized, bias: Tensor | None = None, bits: int = 8) -> nn.Module:

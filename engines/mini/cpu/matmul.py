@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from numba import float32
 from torch import Tensor, nn
 
+from engines.mini.cpu import NATIVE_BF16
 from engines.mini.cpu.compiling import compiled, kernel, run_threads, share_threads
-from engines.mini.cpu.layers import NATIVE_BF16
 from engines.mini.cpu.tasks import TASK, new_board, take_task
 from engines.mini.cpu.tile import TILE, TOKENS_TOGETHER, Format, multiply_tiles, pack_codes, pack_floats
 from engines.mini.cpu.vectors import CACHE_LINE

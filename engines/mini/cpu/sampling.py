@@ -25,14 +25,14 @@ def _sum_from(weights: np.ndarray, least: float, counting: bool) -> float:
 def _cutoff(weights: np.ndarray, goal: float, counting: bool) -> float:
     """The largest `least` at which `_sum_from` reaches the goal, by bisection. Positive floats rank as their bits."""
     low = 0
-    high = np.int64(np.float32(1).view(np.int32))
+    high = 127 << 23  # the bits of 1.0
     while low < high:
         middle = (low + high + 1) // 2
         if _sum_from(weights, np.int32(middle).view(np.float32), counting) >= goal:
             low = middle
         else:
             high = middle - 1
-    return np.int32(low).view(np.float32)
+    return float32(np.int32(low).view(np.float32))
 
 
 @compiled
