@@ -2,7 +2,7 @@
 
 Its time is that of reading the matrix, so quantized weights become floats only in registers, on their way to the
 tensor cores, as in Marlin. The weights are the left operand, because only that one may come from registers, and
-because the right one may be as narrow as 8 tokens.
+because the right one may be much narrower.
 """
 
 import itertools
@@ -121,7 +121,8 @@ def skinny_matmul(x: Tensor, linear: AnyLinear, gated: bool = False, split: bool
     if isinstance(linear, PackedLinear):
         scales = linear.scale_zero
         columns = linear.columns
-    tiles = tiling.choose(count, outputs, inputs, bits)
+    most_tokens = count if x.itemsize == 2 else min(count, 32)  # more in fp32 would not fit in shared memory
+    tiles = tiling.choose(most_tokens, outputs, inputs, bits)
     stages = tiling.fitting_stages(tiles, columns, bits, x)
     split = split and not gated
     splits = min(tiles.splits, triton.cdiv(inputs, 4 * columns)) if split else 1
