@@ -71,10 +71,10 @@ def plant_in_compiled_step(patch, fault):
 
     run_step = runner.run_step
 
-    def faulty(weights, cache, tokens, slots, draws, threads):
+    def faulty(weights, cache, tokens, slots, states, threads):
         tiles = weights.tiles[weights.matrices["start"][-4] : weights.matrices["start"][-3]]  # the last layer's `out`
         saved = tiles.copy()
-        if len(tokens) > draws:  # a prefill stays healthy, so that the fault is a subtle one
+        if len(tokens) > len(states):  # a prefill stays healthy, so that the fault is a subtle one
             pass
         elif fault == "RoPE off by one":  # one more slot in front, which a window then hides
             weights = weights._replace(windows=np.full_like(weights.windows, slots.shape[1]))
@@ -83,11 +83,11 @@ def plant_in_compiled_step(patch, fault):
             tiles[:] = 0
         elif fault == "last 3 layers dropped":
             weights = weights._replace(windows=weights.windows[:-3])
-        states, logits = run_step(weights, cache, tokens, slots, draws, threads)
+        logits = run_step(weights, cache, tokens, slots, states, threads)
         tiles[:] = saved
         if fault == "fourth lane":
             logits[3::4] *= 1.05  # which changes no greedy token
-        return states, logits
+        return logits
 
     patch.setattr(runner, "run_step", faulty)
 

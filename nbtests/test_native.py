@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import subprocess
 import sys
 
@@ -14,7 +15,7 @@ from test_mini import LAYOUTS
 
 from engines.checkpoints import rounded_checkpoint
 from engines.errors import CourseError
-from engines.mini import rounding, sampling
+from engines.mini import LLM, rounding, sampling
 from engines.mini.cpu.attention import exp
 from engines.mini.cpu.layers import narrowest
 from engines.mini.cpu.matmul import TiledLinear
@@ -226,3 +227,19 @@ def test_a_processor_without_wide_vectors_is_right_too_and_the_thread_count_is_k
         check=True,
     )
     assert run.stdout.split() == ["16", "1"]
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer that sends a signal")
+@pytest.mark.parametrize("eager", [False, True])
+def test_an_interrupt_during_compiled_code_is_still_an_interrupt(tiny, eager):
+    llm = LLM(tiny.folder, device="cpu", eager=eager)
+    llm.generate("Hello", 2)
+    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        for attempt in range(1, 21):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0.003 * attempt)
+                llm.generate("Hello", 2000)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)

@@ -86,11 +86,12 @@ class CompiledRunner(EagerRunner):
         draw_of = {row: draw for draw, row in enumerate(draw_rows)}
         tokens = np.array([(token_ids[row], at, draw_of.get(row, -1)) for row, at in enumerate(positions)], np.int64)
         slots = self._visible_slots(chunks, positions)
+        states = np.empty((len(draws), self.model.config.width), np.float32)
 
         started = time.perf_counter()
         cpu_started = time.process_time()
         threads = self.thread_count.choose(started)
-        states, logits = run_step(self.weights, self.cache.numpy(), tokens, slots, len(draws), threads)
+        logits = run_step(self.weights, self.cache.numpy(), tokens, slots, states, threads)
         now = time.perf_counter()
         self.thread_count.record(threads, now, now - started, time.process_time() - cpu_started)
 

@@ -171,11 +171,12 @@ def _run_thread(
 
 @compiled
 def run_step(
-    model: Weights, cache: np.ndarray, tokens: np.ndarray, slots: np.ndarray, draws: int, threads: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the hidden states and the logits of the draws. A token's DRAW is its row of those, or else -1.
+    model: Weights, cache: np.ndarray, tokens: np.ndarray, slots: np.ndarray, states: np.ndarray, threads: int
+) -> np.ndarray:
+    """Fill in the hidden `states` of the draws, and return their logits. A token's DRAW is its row of those, or -1.
 
     A token sees its row of `slots` up to its position, in the order of the text. The last of them is its own.
+    Only one array is returned, because if Ctrl+C comes while Numba builds a tuple, it turns into a SystemError.
     """
     count = len(tokens)
     heads = model.matrices[1]["inputs"] // cache.shape[-1]
@@ -191,9 +192,9 @@ def run_step(
         y=np.empty((count, widest), np.float32),
         scores=np.empty((threads, heads, slots.shape[1] + LANES), np.float32),
         parts=np.empty((count * splits, heads, cache.shape[-1] + 2), np.float32),
-        states=np.empty((draws, model.embedding.shape[1]), np.float32),
-        logits=np.empty((draws, model.matrices[-1]["tiles"] * TILE), np.float32),
+        states=states,
+        logits=np.empty((len(states), model.matrices[-1]["tiles"] * TILE), np.float32),
     )
     board = new_board(threads, PHASES_PER_LAYER * (len(model.windows) + 1))
     run_threads(threads, _run_thread, (board, model, cache, tokens, slots, memory))
-    return memory.states, memory.logits
+    return memory.logits
