@@ -1,14 +1,10 @@
 """A CPU's layers. PyTorch's default matmul is tuned for many rows, and a decode step has one or a few."""
 
-import platform
-
 import torch
 from torch import Tensor, nn
 
 from engines.mini.model import RMSNorm, rms_norm
 from engines.mini.rounding import Quantized
-
-X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 
 def cpu_linear(weight: Tensor | Quantized, bias: Tensor | None = None, bits: int = 8) -> nn.Module:
