@@ -242,7 +242,7 @@ def table(results: pd.DataFrame) -> pd.DataFrame:
             text(results.max_error, "{:.0e}"),
             text(results.token_cosine, "{:.4f}"),
         )
-    if "perplexity" in results and results.perplexity.notna().any():
+    if "perplexity" in results:
         shown["perplexity"] = text(results.perplexity / results.reference_perplexity - 1, "{:+.1%}")
     return shown.round(1).set_index("engine")
 
