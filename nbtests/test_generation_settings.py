@@ -220,9 +220,10 @@ def test_256_requests_run_at_once_in_a_cache_too_small_for_all_of_them(name):
 
 
 def test_only_a_paged_engine_gets_more_requests_than_its_cache_could_hold_whole(tiny, monkeypatch):
-    sizes = worker.Sizes.of(Spec.parse("mini"), tiny.folder, worker.default_device())
-    monkeypatch.setattr(worker, "free_memory", lambda _: sizes.weights + 2 * 10 * 100 * sizes.kv_per_token)
-    assert worker.capacity_for(Spec.parse("mini"), tiny, 100, 256) == Capacity(256, 100, 1000)
-    assert worker.capacity_for(Spec.parse("hf"), tiny, 100) == Capacity(10, 100)
+    for name, requests, expected in [("mini", 256, Capacity(256, 100, 1000)), ("hf", None, Capacity(10, 100))]:
+        sizes = worker.Sizes.of(Spec.parse(name), tiny.folder, worker.default_device())
+        free = sizes.weights + 2 * 10 * 100 * sizes.kv_per_token
+        monkeypatch.setattr(worker, "free_memory", lambda _, free=free: free)
+        assert worker.capacity_for(Spec.parse(name), tiny, 100, requests) == expected
     with pytest.raises(CourseError, match="up to 256"):
         worker.capacity_for(Spec.parse("mini"), tiny, 100, 257)

@@ -8,7 +8,7 @@ import pytest
 from engines.adapters import LoadedEngine
 from engines.adapters.sizes import Sizes
 from engines.errors import CourseError
-from engines.mini.model import Decoder
+from engines.mini import weights
 from engines.models import CPU_MODEL, Model
 from engines.paths import DATA, results_folder
 from engines.protocol import Request
@@ -59,8 +59,8 @@ def test_a_race_that_cannot_be_saved_still_returns_its_table(monkeypatch, tmp_pa
 
 
 def test_a_wrong_engine_gets_no_speed_up(monkeypatch, tps):
-    rope = Decoder.rope
-    monkeypatch.setattr(Decoder, "rope", lambda self, positions: rope(self, positions * 2))
+    rope_frequencies = weights.rope_frequencies
+    monkeypatch.setattr(weights, "rope_frequencies", lambda config: (2 * rope_frequencies(config)[0], 1.0))
     status, out, err = tps(
         "bench", "--engine=hf,mini", "--workload=chat", "--model=random:tiny", "--quick", "--rounds=1"
     )

@@ -124,7 +124,8 @@ def test_quality_on_real_weights():
 def test_the_checks_reference_takes_on_the_weights_of_minis_fp8(tiny):
     model = assemble(tiny.folder, Fp8Checkpoint(tiny.folder, "cpu", torch.float32, int8=True, plain=True))
     reference, tokens = Reference(tiny.folder), list(range(5, 25))
-    hidden = model(torch.tensor([tokens]), torch.arange(20)[None], StaticCache(model, padding=[0], capacity=20))
+    cache = StaticCache(model, padding=[0], capacity=20)
+    hidden = model(torch.tensor([tokens]), cache.advance(20), cache)
     logprobs = model.logits(hidden[:, -4:])[0].log_softmax(-1)
     assert (logprobs - reference.logprobs(tokens[:17], [*tokens[17:], 0])).abs().max() > 0.1
     reference.round_like(Details("fp32", int8_rows=True, fp8_rows=True))
