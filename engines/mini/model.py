@@ -3,7 +3,7 @@
 Shapes: B sequences, T new tokens each, W width, H query heads, G KV heads, D head size, F FFN width.
 """
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -161,3 +161,9 @@ class Decoder(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         """Apart from `forward`, because a prompt needs logits for its last token only."""
         return self.head(self.norm(hidden))
+
+
+def linears_of(model: Any) -> list[Any]:
+    """A decoder's linear layers, in the order in which a step uses them."""
+    layers = [linear for block in model.blocks for linear in (block.qkv, block.out, block.gate_up, block.down)]
+    return [*layers, model.head]

@@ -12,7 +12,7 @@ from engines.mini.cpu.matmul import TiledLinear, aligned_words
 from engines.mini.cpu.sampling import sample_compiled
 from engines.mini.cpu.step import Weights, run_step
 from engines.mini.cpu.tasks import ThreadCount
-from engines.mini.model import Decoder
+from engines.mini.model import Decoder, linears_of
 from engines.mini.paged import EagerRunner, flatten
 from engines.mini.sampling import SamplingParams, choose
 from engines.mini.sequence import Chunk, Sequence
@@ -20,11 +20,6 @@ from engines.mini.sequence import Chunk, Sequence
 # PyTorch's attention shares each key among many queries, so it is the faster one for many tokens with a long context.
 FEW_TOKENS = 32
 SHORT_CONTEXT = 384
-
-
-def linears_of(model: Any) -> list[Any]:
-    layers = [linear for block in model.blocks for linear in (block.qkv, block.out, block.gate_up, block.down)]
-    return [*layers, model.head]
 
 
 def can_compile(model: Decoder) -> bool:

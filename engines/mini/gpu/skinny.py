@@ -6,7 +6,6 @@ because the right one may be much narrower.
 """
 
 import itertools
-from typing import Any
 
 import torch
 import triton
@@ -17,6 +16,7 @@ from engines.mini.gpu import tiling
 from engines.mini.gpu.dequantize import split_scale_zero, unpack_codes
 from engines.mini.gpu.overlap import overlapping, prefetch, start_next, wait_for_inputs
 from engines.mini.gpu.packed import AnyLinear, PackedLinear
+from engines.mini.model import Decoder, linears_of
 
 PREFETCH_BYTES = 3 * 2**20  # of the next matrix, while HBM would be idle; more than this delays the kernels between
 MAX_SPLITS = tl.constexpr(tiling.MAX_SPLITS)
@@ -100,10 +100,9 @@ def skinny_matmul_kernel(
     tl.store(out + (split * count + tokens) * width + results, y, (tokens < count) & (results < width))
 
 
-def link_for_prefetch(model: Any) -> None:
+def link_for_prefetch(model: Decoder) -> None:
     """Tell each linear layer which weights are read after its own."""
-    linears = [linear for block in model.blocks for linear in (block.qkv, block.out, block.gate_up, block.down)]
-    for linear, following in itertools.pairwise([*linears, model.head]):
+    for linear, following in itertools.pairwise(linears_of(model)):
         linear.following = following.weight
 
 
